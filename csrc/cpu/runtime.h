@@ -1,0 +1,81 @@
+// What the kernels need from their host: threads and scratch memory. csrc/ops/runtime.cpp
+// supplies the threads from torch's pool.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+namespace batchops::cpu {
+
+int thread_count();
+
+// Calls `task` on at most thread_count() disjoint ranges that cover [0, count).
+void run_on_threads(int64_t count, int64_t grain, void (*task)(int64_t, int64_t, void*),
+                    void* context);
+
+// Calls body(begin, end) once a thread, with about `grain` items or more each.
+template <typename Body>
+void parallel_for(int64_t count, int64_t grain, const Body& body) {
+  if (count <= 0) return;
+  if (count < 2 * grain) return body(int64_t{0}, count);
+  // An exception that crossed torch's C interface would lose its message.
+  std::exception_ptr failure;
+  std::once_flag first_failure;
+  auto guarded = [&](int64_t begin, int64_t end) {
+    try {
+      body(begin, end);
+    } catch (...) {
+      std::call_once(first_failure, [&] { failure = std::current_exception(); });
+    }
+  };
+  const auto task = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<decltype(guarded)*>(context))(begin, end);
+  };
+  run_on_threads(count, std::max<int64_t>(grain, 1), task, &guarded);
+  if (failure) std::rethrow_exception(failure);
+}
+
+constexpr int64_t kCacheLineBytes = 64;
+
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+constexpr int64_t round_up(int64_t value, int64_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// Uninitialised memory that starts on a cache line.
+template <typename T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) {
+    if (count == 0) return;
+    const int64_t bytes = count * sizeof(T);
+    block_.reset(std::malloc(bytes + kCacheLineBytes));
+    if (!block_) {
+      throw std::runtime_error("batchops: cannot allocate " + std::to_string(bytes) +
+                               " bytes of scratch memory");
+    }
+    data_ =
+        reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(block_.get()), kCacheLineBytes));
+  }
+
+  T* data() const { return data_; }
+  T& operator[](int64_t index) const { return data_[index]; }
+
+ private:
+  struct Free {
+    void operator()(void* block) const { std::free(block); }
+  };
+  std::unique_ptr<void, Free> block_;
+  T* data_ = nullptr;
+};
+
+}  // namespace batchops::cpu

@@ -1,0 +1,10 @@
+// The parts of the batchops._C module, which holds whatever native code takes no tensor.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace batchops {
+
+void bind_isa(pybind11::module_& module);
+
+}  // namespace batchops

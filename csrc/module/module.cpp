@@ -1,0 +1,3 @@
+#include "module/bindings.h"
+
+PYBIND11_MODULE(_C, module) { batchops::bind_isa(module); }
