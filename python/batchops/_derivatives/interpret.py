@@ -1,0 +1,220 @@
+"""A layer program and its derivatives in plain torch ops.
+
+This serves what the kernels do not: other devices, higher orders and torch.func transforms. The
+chain rule is written out because torch.func refuses to run under forward-mode AD or checkpointing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from batchops._derivatives.program import (
+    Activation,
+    Add,
+    Columns,
+    Function,
+    Input,
+    Linear,
+    Multiply,
+    Parameter,
+    Program,
+    Request,
+)
+
+_ACTIVATIONS: dict[Function, Callable[[Tensor, float, float], Tensor]] = {
+    Function.TANH: lambda x, a, b: x.tanh(),
+    Function.SIGMOID: lambda x, a, b: x.sigmoid(),
+    Function.SIN: lambda x, a, b: (a * x).sin(),
+    Function.COS: lambda x, a, b: (a * x).cos(),
+    Function.SOFTPLUS: lambda x, a, b: functional.softplus(x, a, b),
+    Function.SILU: lambda x, a, b: functional.silu(x),
+    Function.GELU: lambda x, a, b: functional.gelu(x),
+    Function.GELU_TANH: lambda x, a, b: functional.gelu(x, approximate="tanh"),
+    Function.RELU: lambda x, a, b: x.relu(),
+    Function.LEAKY_RELU: lambda x, a, b: functional.leaky_relu(x, a),
+    Function.ELU: lambda x, a, b: b * functional.elu(x, a),
+    Function.EXP: lambda x, a, b: x.exp(),
+    Function.AFFINE: lambda x, a, b: a * x + b,
+}
+
+
+def _slope_and_curvature(step: Activation, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The first two derivatives of an activation whose value at `x` is `y`."""
+    function, a, b = step.function, step.a, step.b
+    if function == Function.TANH:
+        slope = 1 - y * y
+        return slope, -2 * y * slope
+    if function == Function.SIGMOID:
+        slope = y * (1 - y)
+        return slope, slope * (1 - 2 * y)
+    if function == Function.SIN:
+        return a * (a * x).cos(), -a * a * y
+    if function == Function.COS:
+        return -a * (a * x).sin(), -a * a * y
+    if function == Function.SOFTPLUS:
+        gate = (a * x).sigmoid()
+        return gate.masked_fill(a * x > b, 1), (a * gate * (1 - gate)).masked_fill(a * x >= b, 0)
+    if function == Function.SILU:
+        gate = x.sigmoid()
+        spread = gate * (1 - gate)
+        return gate + x * spread, spread * (2 + x * (1 - 2 * gate))
+    if function in (Function.GELU, Function.GELU_TANH):
+        x = x.clamp(-40, 40)  # both are straight long before, and the powers below stay finite
+        if function == Function.GELU:
+            density = (-0.5 * x * x).exp() / math.sqrt(2 * math.pi)
+            return 0.5 * (-x / math.sqrt(2)).erfc() + x * density, density * (2 - x * x)
+        linear = math.sqrt(8 / math.pi)
+        cubic = 0.044715 * linear
+        gate, rate = (x * (linear + cubic * x * x)).sigmoid(), linear + 3 * cubic * x * x
+        spread = gate * (1 - gate)
+        bend = rate * rate * (1 - 2 * gate) + 6 * cubic * x
+        return gate + x * spread * rate, spread * (2 * rate + x * bend)
+    if function == Function.ELU:
+        tail = a * b * x.clamp(max=0).exp()
+        return tail.masked_fill(x > 0, b), tail.masked_fill(x >= 0, 0)
+    if function == Function.EXP:
+        return y, y
+    slope = torch.full_like(x, 0 if function == Function.RELU else a)
+    if function == Function.RELU:
+        slope = torch.where(x <= 0, slope, 1)
+    elif function == Function.LEAKY_RELU:
+        slope = torch.where(x > 0, 1, slope)
+    return slope, torch.zeros_like(x)
+
+
+def _pick_columns(picks: Sequence[tuple[int, int]], steps: Sequence[Tensor]) -> Tensor:
+    runs: list[list[int]] = []
+    for step, feature in picks:
+        if runs and runs[-1][0] == step and runs[-1][2] == feature:
+            runs[-1][2] += 1
+        else:
+            runs.append([step, feature, feature + 1])
+    return torch.cat([steps[step][..., begin:end] for step, begin, end in runs], -1)
+
+
+def _values(
+    program: Program, inputs: Sequence[Tensor], parameters: Sequence[Tensor]
+) -> list[Tensor]:
+    values: list[Tensor] = []
+    for step in program:
+        if isinstance(step, Input):
+            value = inputs[step.index]
+        elif isinstance(step, Parameter):
+            value = parameters[step.index].expand(*inputs[0].shape[:-1], -1)
+        elif isinstance(step, Linear):
+            bias = None if step.bias is None else parameters[step.bias]
+            value = functional.linear(values[step.source], parameters[step.weight], bias)
+        elif isinstance(step, Activation):
+            value = _ACTIVATIONS[step.function](values[step.source], step.a, step.b)
+        elif isinstance(step, Add):
+            value = values[step.left] + values[step.right]
+        elif isinstance(step, Multiply):
+            value = values[step.left] * values[step.right]
+        else:
+            value = _pick_columns(step.picks, values)
+        values.append(value)
+    return values
+
+
+def run_program(program: Program, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
+    """The model's output, [*batch, out]."""
+    return _values(program, inputs, parameters)[-1]
+
+
+def _jets(
+    program: Program, request: Request, inputs: Sequence[Tensor], parameters: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, with first and second derivatives along a new leading dim.
+
+    The second derivatives are all pairs of `wrt`, only the diagonal, or none, as `want` needs.
+    """
+    values = _values(program, inputs, parameters)
+    count, batch = len(request.wrt), inputs[0].shape[:-1]
+    mixed = "hessian" in request.want
+    curved = mixed or "laplacian" in request.want or "hessian_diagonal" in request.want
+    pairs = count * count if mixed else count if curved else 0
+
+    def pair(u: Tensor, v: Tensor) -> Tensor:
+        return (u[:, None] * v).flatten(0, 1) if mixed else u[:pairs] * v[:pairs]
+
+    widths = [x.shape[-1] for x in inputs]
+    wrt = torch.tensor(request.wrt, dtype=torch.int64, device=inputs[0].device)
+    seeds = (wrt[:, None] == torch.arange(sum(widths), device=wrt.device)).split(widths, -1)
+    firsts: list[Tensor] = []
+    seconds: list[Tensor] = []
+    for step, value in zip(program, values, strict=True):
+        if isinstance(step, (Input, Parameter)):
+            first = value.new_zeros(count, *value.shape)
+            second = value.new_zeros(pairs, *value.shape)
+            if isinstance(step, Input):
+                first = first + seeds[step.index].reshape(count, *[1] * len(batch), step.width)
+        elif isinstance(step, Linear):
+            first = functional.linear(firsts[step.source], parameters[step.weight])
+            second = functional.linear(seconds[step.source], parameters[step.weight])
+        elif isinstance(step, Activation):
+            slope, curvature = _slope_and_curvature(step, values[step.source], value)
+            u = firsts[step.source]
+            first, second = slope * u, slope * seconds[step.source] + curvature * pair(u, u)
+        elif isinstance(step, Add):
+            first = firsts[step.left] + firsts[step.right]
+            second = seconds[step.left] + seconds[step.right]
+        elif isinstance(step, Columns):
+            first, second = _pick_columns(step.picks, firsts), _pick_columns(step.picks, seconds)
+        else:
+            left, right = values[step.left], values[step.right]
+            u, v = firsts[step.left], firsts[step.right]
+            first = u * right + v * left
+            second = seconds[step.left] * right + seconds[step.right] * left
+            second = second + pair(u, v) + pair(v, u)
+        firsts.append(first)
+        seconds.append(second)
+    return values[-1], firsts[-1], seconds[-1]
+
+
+def differentiate(
+    program: Program, request: Request, inputs: Sequence[Tensor], parameters: Sequence[Tensor]
+) -> list[Tensor]:
+    """One contiguous result for each name in `request.want`."""
+    value, first, second = _jets(program, request, inputs, parameters)
+    outputs, count = list(request.outputs), len(request.wrt)
+    jacobian = first[..., outputs].movedim(0, -1)
+    hessian = diagonal = second[..., outputs].movedim(0, -1)
+    if "hessian" in request.want:
+        hessian = hessian.unflatten(-1, (count, count))
+        diagonal = hessian.diagonal(0, -2, -1)
+    results = {
+        "value": lambda: value[..., outputs],
+        "jacobian": lambda: jacobian,
+        "divergence": lambda: jacobian.diagonal(0, -2, -1).sum(-1),
+        "laplacian": lambda: diagonal.sum(-1),
+        "hessian_diagonal": lambda: diagonal,
+        "hessian": lambda: hessian,
+    }
+    return [results[name]().contiguous() for name in request.want]
+
+
+def differentiate_parameters(
+    program: Program,
+    inputs: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    chosen: Sequence[int],
+) -> list[Tensor]:
+    """Each sample's Jacobian in the chosen parameters, [*batch, out, *parameter.shape]."""
+
+    def one_sample(varied: list[Tensor], sample: list[Tensor]) -> Tensor:
+        merged = list(parameters)
+        for index, parameter in zip(chosen, varied, strict=True):
+            merged[index] = parameter
+        return run_program(program, sample, merged)
+
+    batch = inputs[0].shape[:-1]
+    varied = [parameters[index] for index in chosen]
+    shapes = [(*batch, program[-1].width, *parameter.shape) for parameter in varied]
+    if math.prod(batch) == 0 or not varied:
+        return [inputs[0].new_zeros(shape) for shape in shapes]
+    rows = [x.reshape(math.prod(batch), x.shape[-1]) for x in inputs]
+    jacobians = torch.func.vmap(torch.func.jacrev(one_sample), in_dims=(None, 0))(varied, rows)
+    return [jacobian.reshape(shape) for jacobian, shape in zip(jacobians, shapes, strict=True)]
