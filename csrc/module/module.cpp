@@ -1,3 +1,6 @@
 #include "module/bindings.h"
 
-PYBIND11_MODULE(_C, module) { batchops::bind_isa(module); }
+PYBIND11_MODULE(_C, module) {
+  batchops::bind_guards(module);
+  batchops::bind_isa(module);
+}

@@ -1,1 +1,39 @@
+from typing import Any, ClassVar
+
 def supported_isas() -> list[str]: ...
+
+class Op:
+    CONSTANT: ClassVar[Op]
+    CALL: ClassVar[Op]
+    APPLY: ClassVar[Op]
+    ATTRIBUTE: ClassVar[Op]
+    CLASS_ATTRIBUTE: ClassVar[Op]
+    ITEM: ClassVar[Op]
+    CELL: ClassVar[Op]
+    TYPE: ClassVar[Op]
+    VARS: ClassVar[Op]
+    FUNCTION: ClassVar[Op]
+    ELEMENTS: ClassVar[Op]
+    VALUES: ClassVar[Op]
+    ABSENT: ClassVar[Op]
+    IS: ClassVar[Op]
+    IS_REFERENT: ClassVar[Op]
+    HAS_TYPE: ClassVar[Op]
+    EQUALS: ClassVar[Op]
+    SAME: ClassVar[Op]
+
+class Guards:
+    def __init__(
+        self,
+        arguments: int,
+        steps: list[tuple[Op, int, Any]],
+        distinct: list[int],
+        fetched: list[int],
+    ) -> None: ...
+    def hold(self, *arguments: object) -> bool: ...
+
+class GuardedCache:
+    def __init__(self, capacity: int) -> None: ...
+    def add(self, guards: Guards, value: object) -> None: ...
+    def find(self, *arguments: object) -> tuple[Any, list[Any]] | None: ...
+    def __len__(self) -> int: ...

@@ -1,0 +1,112 @@
+"""Runs a model on symbols to get its layer program."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from batchops._derivatives import rules_math, rules_shape  # noqa: F401  (they fill RULES)
+from batchops._derivatives.effects import Effects, locate, name_of
+from batchops._derivatives.program import Program
+from batchops._derivatives.reach import Reach
+from batchops._derivatives.rules import RULES, spellings
+from batchops._derivatives.symbols import Symbol, Trace, Unfusable
+from batchops._derivatives.tape import Replay, collect
+
+_FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_cuda")
+_DESCRIBES = {function for name in _FACTS for function in spellings(name)}
+_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+@dataclass
+class Traced:
+    program: Program
+    replay: Replay  # gives the program's extra inputs, then its parameters
+    trace: Trace
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, trace: Trace, reach: Reach, effects: Effects) -> None:
+        super().__init__()
+        self.trace, self.reach, self.effects = trace, reach, effects
+        self.failure: str | None = None  # kept here, since the model may swallow the exception
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._apply(func, args, kwargs or {})
+        except Exception as error:
+            why = error if isinstance(error, Unfusable) else "this form of it has no kernel"
+            self.failure = self.failure or f"{locate(func, self.reach.modules)}: {why}"
+            raise Unfusable(self.failure) from error
+
+    def _apply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is torch._C._set_grad_enabled:
+            return func(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            raise Unfusable("it runs under no_grad or in a custom autograd.Function")
+        if torch.is_autocast_enabled("cpu"):
+            raise Unfusable("it runs under the model's own autocast")
+        tensors = collect((args, kwargs))
+        constants = [tensor for tensor in tensors if not isinstance(tensor, Symbol)]
+        for tensor in constants:
+            plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+            if not plain or not tensor.is_cpu:
+                raise Unfusable("it takes a tensor that is not a plain, dense one on the CPU")
+        if len(constants) == len(tensors):
+            return self._apply_to_constants(func, args, kwargs, constants)
+        if func not in RULES:
+            raise Unfusable("it has no fused kernel")
+        return RULES[func](*args, **{_ALIASES.get(key, key): kwargs[key] for key in kwargs})
+
+    def _apply_to_constants(
+        self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Any:
+        if name_of(func) in ("set", "requires_grad", "register_hook", "backward"):
+            if func not in spellings("requires_grad"):
+                raise Unfusable("it changes a tensor")
+        self.trace.described += tensors
+        result = self.trace.tape.run(func, *args, **kwargs)
+        if self.effects.writes:
+            raise Unfusable("it writes to a tensor that does not depend on the inputs")
+        if self.effects.reads_values or (
+            tensors and not collect(result) and func not in _DESCRIBES
+        ):
+            self.trace.unguarded = self.trace.unguarded or f"the result of {name_of(func)}"
+        return result
+
+
+def _output_cells(output: Any, trace: Trace) -> Any:
+    parts = output if isinstance(output, (tuple, list)) and output else [output]
+    for part in parts:
+        if not isinstance(part, Symbol) or part.cells.size == 0:
+            raise Unfusable("its output does not depend on its inputs")
+        if part.batch != trace.batch:
+            trace.depends_on_batch = True
+            if math.prod(trace.batch) != 1:
+                raise Unfusable("its output does not have its inputs' batch shape")
+    return np.concatenate([part.cells.ravel() for part in parts])
+
+
+def trace_model(model: Callable[..., Any], reach: Reach, trace: Trace) -> Traced:
+    """Leaves the model as it was. Raises Unfusable with the reason if there is no program."""
+    effects = Effects()
+    tracer = _Tracer(trace, reach, effects)
+    try:
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False), effects, tracer:
+            output = model(*trace.inputs)
+    except Exception as error:
+        raise Unfusable(tracer.failure or f"it needs real tensors ({error})") from None
+    finally:
+        effects.undo()
+        drawn, changed = reach.snapshot.rewind_generators(), reach.restore()
+    if tracer.failure or drawn:
+        raise Unfusable(tracer.failure or "it is random")
+    if changed:
+        raise Unfusable(f"calling it changes {', '.join(sorted(changed))}")
+    program, parameters = trace.builder.finish(_output_cells(output, trace))
+    return Traced(program, trace.tape.replay(trace.contexts + parameters), trace)
