@@ -2,6 +2,8 @@
 // supplies the threads from torch's pool.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -51,6 +53,17 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// First touching a large fresh buffer in 4 KB pages can cost more than the kernel that fills it.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr int64_t kHugePageBytes = 2 << 20;
+  if (bytes < 2 * kHugePageBytes) return;
+  const int64_t begin = reinterpret_cast<intptr_t>(data), first = round_up(begin, kHugePageBytes);
+  const int64_t whole_pages = (begin + bytes - first) / kHugePageBytes;
+  madvise(reinterpret_cast<void*>(first), whole_pages * kHugePageBytes, MADV_HUGEPAGE);
+#endif
+}
+
 // Uninitialised memory that starts on a cache line.
 template <typename T>
 class Scratch {
@@ -63,6 +76,7 @@ class Scratch {
       throw std::runtime_error("batchops: cannot allocate " + std::to_string(bytes) +
                                " bytes of scratch memory");
     }
+    prefer_huge_pages(block_.get(), bytes);
     data_ =
         reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(block_.get()), kCacheLineBytes));
   }

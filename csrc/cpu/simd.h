@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__SSE2__)
 #include <immintrin.h>
@@ -50,6 +51,18 @@ BATCHOPS_INLINE void store(void* to, V value) {
 template <typename T>
 BATCHOPS_INLINE Vec<T> splat(T value) {
   return value - Vec<T>{};
+}
+
+// Lane i of the result is lane Pick(i) of `a` and `b` laid end to end.
+template <auto Pick, typename V>
+BATCHOPS_INLINE V pick_lanes(V a, V b) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, Pick(Lane)...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){Pick(Lane)...});
+#endif
+  }(std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
 }
 
 }  // namespace batchops::cpu

@@ -12,17 +12,28 @@ from batchops._derivatives.api import (
 )
 from batchops._derivatives.explain import Explanation, explain
 from batchops._derivatives.mlp import MLP
+from batchops._permutations.permute import apply_permutation, permute_copy_
+from batchops._permutations.randperm import invert_permutation, randperm_batched
+from batchops._permutations.shuffle import shuffle, shuffle_
+from batchops._permutations.weights import shuffle_weights_
 
 __all__ = [
-    "MLP",
     "Derivatives",
     "Explanation",
+    "MLP",
+    "apply_permutation",
     "derivatives",
     "divergence",
     "explain",
     "hessian",
     "hessian_diagonal",
+    "invert_permutation",
     "jacobian",
     "laplacian",
+    "permute_copy_",
+    "randperm_batched",
+    "shuffle",
+    "shuffle_",
+    "shuffle_weights_",
     "value_and_jacobian",
 ]

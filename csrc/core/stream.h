@@ -1,0 +1,45 @@
+// Where each row's random words come from. This file, fisher_yates.h and bijection.h implement
+// docs/stream.md, a stored format: saved seeds depend on every constant in them.
+#pragma once
+
+#include "core/philox.h"
+
+namespace batchops {
+
+// Rows up to this length use Fisher-Yates, and longer ones the bijection.
+BATCHOPS_CONSTANT int kLongestShortRow = 1024;
+
+template <typename Word>
+struct RowStream {
+  WordPair<Word> key, row;
+  uint32_t length;  // modulo 2^32
+};
+
+BATCHOPS_INLINE RowStream<uint32_t> row_stream(uint64_t key, uint64_t row, uint64_t length) {
+  return {split_words(key), split_words(row), uint32_t(length)};
+}
+
+template <typename Word>
+BATCHOPS_INLINE PhiloxBlock<Word> stream_block(RowStream<Word> stream, Word block) {
+  return philox<Word>(stream.key, {{block, Word(stream.length), stream.row.low, stream.row.high}});
+}
+
+// The key of one named tensor of a model, from a block that no row of that length reads.
+BATCHOPS_INLINE uint64_t named_key(uint64_t key, uint64_t name_hash) {
+  const PhiloxBlock<uint32_t> block = stream_block(row_stream(key, name_hash, 0), 0xFFFFFFFFu);
+  return join_words({block.word[0], block.word[1]});
+}
+
+// The bits needed to write `value`.
+BATCHOPS_INLINE int bit_length(uint64_t value) {
+  int bits = 0;
+  for (int step = 32; step > 0; step /= 2) {
+    if (value >> step) {
+      value >>= step;
+      bits += step;
+    }
+  }
+  return bits + int(value);
+}
+
+}  // namespace batchops

@@ -1,0 +1,25 @@
+// The CPU kernels of the permutation ops. Each takes a plan that csrc/plan has checked.
+#pragma once
+
+#include "plan/permute.h"
+#include "plan/randperm.h"
+
+namespace batchops::cpu {
+
+void randperm(const RandpermPlan& plan);
+
+// Permutes by rows of the stream, drawn as they are needed.
+void shuffle(const PermutePlan& plan, const Stream& stream);
+
+// Permutes by stored indices, or by their inverse. Indices out of range are clamped.
+void permute(const PermutePlan& plan, const IndexRows& perm, bool inverse);
+
+void zero(char* data, int64_t bytes);
+
+// Throws unless each row holds distinct indices below `n`.
+void check_permutations(const IndexRows& perm, int64_t n);
+
+// Throws unless each length is between 0 and `n`.
+void check_lengths(const int64_t* lengths, int64_t rows, int64_t n);
+
+}  // namespace batchops::cpu

@@ -1,0 +1,80 @@
+// Moves whole lines, in any layout, by cutting them into tiles.
+#pragma once
+
+#include "cpu/permutations/draw.h"
+#include "cpu/permutations/tile.h"
+
+namespace batchops::cpu {
+
+// Evenly spaced lines.
+struct Lines {
+  char* dst;
+  const char* src;
+  Axis axis = {1, 0, 0};
+};
+
+// How one line is laid out on each side of a move.
+class LineLayout {
+ public:
+  LineLayout(Nest entries, Cell cell) : entries_(std::move(entries)), cell_(cell) {}
+
+  // This layout with one side replaced by scratch memory, where cells lie end to end.
+  LineLayout with_packed(int64_t Axis::* side) const {
+    Cell cell = cell_;
+    cell.pieces.*side = cell.piece_bytes;
+    return {entries_.with_packed(side, cell.bytes()), cell};
+  }
+
+  // Copies entries [first, first + count).
+  void copy(Lines lines, int64_t first, int64_t count) const {
+    entries_.for_each_run(first, count, [&](int64_t, Offsets start, Axis run) {
+      copy_tile({lines.dst + start.dst, lines.src + start.src, lines.axis, run, cell_});
+    });
+  }
+
+  // Moves entries [first, first + count) from the places that `indices` name, or to them.
+  template <typename Index>
+  void permute(Lines lines, int64_t first, int64_t count, TileIndices<Index> indices,
+               bool scatter) const {
+    int64_t Axis::* const indexed_side = scatter ? &Axis::dst : &Axis::src;
+    const bool evenly_spaced = entries_.is_evenly_spaced(indexed_side);
+    entries_.for_each_run(first, count, [&](int64_t done, Offsets start, Axis run) {
+      const Tile tile{lines.dst + (scatter ? 0 : start.dst), lines.src + (scatter ? start.src : 0),
+                      lines.axis, run, cell_};
+      const TileIndices<Index> part{indices.data + done, indices.line_step, indices.n};
+      if (!evenly_spaced) return permute_by_offsets(tile, part, scatter);
+      scatter ? scatter_tile(tile, part) : gather_tile(tile, part);
+    });
+  }
+
+ private:
+  // Where several dims are permuted as one but no single stride steps through them, each index is
+  // first turned into a byte offset.
+  template <typename Index>
+  void permute_by_offsets(const Tile& tile, TileIndices<Index> indices, bool scatter) const {
+    constexpr int64_t kBatch = 256;
+    uint64_t offsets[kBatch];
+    const int64_t lines_at_once = indices.line_step == 0 ? tile.lines.size : 1;
+    for (int64_t line = 0; line < tile.lines.size; line += lines_at_once) {
+      for (int64_t first = 0; first < tile.entries.size; first += kBatch) {
+        Tile part = tile;
+        part.lines.size = lines_at_once;
+        part.entries.size = std::min(kBatch, tile.entries.size - first);
+        part.dst += line * tile.lines.dst + (scatter ? 0 : first * tile.entries.dst);
+        part.src += line * tile.lines.src + (scatter ? first * tile.entries.src : 0);
+        (scatter ? part.entries.dst : part.entries.src) = 1;
+        for (int64_t i = 0; i < part.entries.size; ++i) {
+          const Offsets at = entries_.offsets(indices.data[line * indices.line_step + first + i]);
+          offsets[i] = scatter ? at.dst : at.src;
+        }
+        const TileIndices<uint64_t> in_bytes{offsets, 0, indices.n * cell_.bytes()};
+        scatter ? scatter_tile(part, in_bytes) : gather_tile(part, in_bytes);
+      }
+    }
+  }
+
+  Nest entries_;
+  Cell cell_;
+};
+
+}  // namespace batchops::cpu

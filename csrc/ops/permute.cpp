@@ -1,0 +1,90 @@
+// The ops that apply a stored permutation.
+#include "cpu/permutations/kernels.h"
+#include "ops/tensors.h"
+
+namespace batchops {
+namespace {
+
+using Dims = std::vector<int64_t>;
+
+IndexRows index_rows(const Tensor& perm) {
+  return plan_index_rows(describe(perm, "perm"), integer_type(dtype_code(perm), "perm"));
+}
+
+// With `inverse`, the result has `n` entries, and is zero where `perm` puts nothing.
+Tensor apply_permutation(Tensor x, Tensor perm, Dims dim, Dims per, bool inverse,
+                         std::optional<int64_t> n) {
+  const Strided src = describe(x, "x");
+  const Roles roles = plan_roles(src, dim, per);
+  const IndexRows rows = index_rows(perm);
+  require_perm_fits(describe(perm, "perm"), src, roles, /*whole=*/inverse);
+  require(inverse || !n, "n is only for inverse=True");
+  const int64_t range = n.value_or(roles.length);
+  require_first_k(rows.count, range);
+  cpu::check_permutations(rows, range);
+  Tensor result = allocate(resized_shape(src, roles, inverse ? range : rows.count), dtype_code(x));
+  const Strided dst = describe(result, "result");
+  if (inverse && rows.count < range) cpu::zero(dst.data, result.numel() * dst.element_bytes);
+  cpu::permute(plan_permute(dst, src, roles), rows, inverse);
+  return result;
+}
+
+// `dim` and `per` hold the dims of every pair, one pair after another.
+void permute_copy_(std::vector<Tensor> dst, std::vector<Tensor> src, Tensor perm, Dims dim, Dims per,
+                   Dims dim_counts, bool inverse, bool check) {
+  const size_t pairs = dst.size();
+  require(src.size() == pairs, "dst has ", pairs, " tensors, but src has ", src.size());
+  IndexRows rows = index_rows(perm);
+  const Strided indices = describe(perm, "perm");
+  const std::vector<Ints> dims = split_dims(dim, dim_counts, pairs, "dim");
+  const std::vector<Ints> pers = split_dims(per, {}, pairs, "per");
+
+  std::vector<Roles> roles;
+  int64_t shortest = INT64_MAX;
+  bool overwrites_perm = false;
+  for (size_t i = 0; i < pairs; ++i) {
+    const std::string at = pairs == 1 ? "" : "[" + std::to_string(i) + "]";
+    const std::string dst_name = "dst" + at, src_name = "src" + at;
+    const Strided to = describe(dst[i], dst_name), from = describe(src[i], src_name);
+    require_writable(to);
+    roles.push_back(plan_roles(from, dims[i], pers[i]));
+    require_perm_fits(indices, from, roles[i], /*whole=*/inverse);
+    const std::vector<int64_t> shape = resized_shape(from, roles[i], rows.count);
+    require(std::ranges::equal(to.sizes, shape), dst_name, " must have shape ", Ints(shape),
+            ", but has ", to.sizes);
+    shortest = std::min(shortest, roles[i].length);
+    overwrites_perm |= may_overlap(to, indices);
+  }
+  if (check && pairs > 0) cpu::check_permutations(rows, shortest);
+  if (overwrites_perm) {
+    perm = copy_of(perm, dtype_code(perm));
+    rows = index_rows(perm);
+  }
+
+  for (const Tensor& tensor : dst) announce_write(tensor, "dst");
+  for (size_t i = 0; i < pairs; ++i) {
+    const Strided to = describe(dst[i], "dst"), given = describe(src[i], "src");
+    const bool usable = dtype_code(src[i]) == dtype_code(dst[i]) &&
+                        (is_same_view(to, given) || !may_overlap(to, given));
+    const Tensor from = usable ? src[i] : copy_of(src[i], dtype_code(dst[i]));
+    cpu::permute(plan_permute(to, describe(from, "src"), roles[i]), rows, inverse);
+  }
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) {
+  m.def(
+      "apply_permutation(Tensor x, Tensor perm, int[] dim, int[] per, bool inverse=False, "
+      "SymInt? n=None) -> Tensor");
+  m.def(
+      "permute_copy_(Tensor(a!)[] dst, Tensor[] src, Tensor perm, int[] dim, int[] per, "
+      "int[] dim_counts=[], bool inverse=False, bool check=True) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, m) {
+  m.impl("apply_permutation", TORCH_BOX(&apply_permutation));
+  m.impl("permute_copy_", TORCH_BOX(&permute_copy_));
+}
+
+}  // namespace batchops

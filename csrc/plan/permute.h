@@ -1,0 +1,62 @@
+// Reduces "permute these dims of this tensor" to a few plain loops.
+//
+// A group is one index of the `per` dims, and has one permutation. That permutes the n entries of
+// each of the group's lines. An entry is a cell: the innermost data that moves together.
+#pragma once
+
+#include "plan/nest.h"
+#include "plan/strided.h"
+
+namespace batchops {
+
+// The `dim` and `per` arguments for one tensor, checked and counted from 0.
+struct Roles {
+  std::vector<int64_t> dim, per;
+  std::vector<int64_t> batch;  // the sizes of `per`
+  int64_t length;              // the product of the sizes of `dim`
+};
+
+Roles plan_roles(const Strided& tensor, Ints dim, Ints per);
+
+// Cuts `dims` into one list for each of `tensors` tensors: of the lengths in `counts`, or of equal
+// length if there are none.
+std::vector<Ints> split_dims(Ints dims, Ints counts, size_t tensors, const char* argument);
+
+// The shape of `tensor` with `length` entries along the permuted dim.
+std::vector<int64_t> resized_shape(const Strided& tensor, const Roles& roles, int64_t length);
+
+struct Cell {
+  int64_t piece_bytes;  // contiguous on both sides
+  Axis pieces;
+
+  int64_t bytes() const { return piece_bytes * pieces.size; }
+};
+
+struct PermutePlan {
+  char* dst;
+  const char* src;
+  int64_t n, k;  // k indices, each below n
+  bool is_empty, in_place;
+  Nest groups, repeats, entries;  // `repeats` covers the lines of one group
+  Cell cell;
+};
+
+// The two have one shape, except that one may be shorter along a single permuted dim. They are
+// the same view or do not overlap.
+PermutePlan plan_permute(const Strided& dst, const Strided& src, const Roles& roles);
+
+// A user's index tensor, as `rows` rows of `count`.
+struct IndexRows {
+  const char* data;
+  IntegerType type;
+  int64_t rows, count;
+  Nest entries;  // over all rows, on the `src` side
+};
+
+IndexRows plan_index_rows(const Strided& perm, IntegerType type);
+
+// Refuses a `perm` whose shape is not [*sizes of per, k], for k up to the permuted length, or
+// equal to it if `whole`.
+void require_perm_fits(const Strided& perm, const Strided& tensor, const Roles& roles, bool whole);
+
+}  // namespace batchops

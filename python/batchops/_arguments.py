@@ -1,0 +1,91 @@
+"""Brings arguments from the forms that users have to the forms that the ops take."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+from torch.types import Device
+
+Ints = int | Sequence[int]
+TensorLike = Tensor | npt.ArrayLike
+
+
+def as_int(value: Any, name: str, bits: int | None = 64) -> int:
+    if type(value) is not int:
+        if isinstance(value, torch.SymInt):
+            return value  # type: ignore[return-value]
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} must be one integer, but is {value!r}") from None
+    if bits and not -(2 ** (bits - 1)) <= value < 2 ** (bits - 1):
+        raise ValueError(f"{name} must fit in {bits} bits, but is {value}")
+    return value  # type: ignore[no-any-return]
+
+
+def as_ints(values: Any, name: str) -> list[int]:
+    """One integer or several, as a list."""
+    if isinstance(values, (tuple, list, range)) or getattr(values, "ndim", 0) == 1:
+        return [as_int(value, name) for value in values]
+    return [as_int(values, name)]
+
+
+def as_tensor(value: Any, name: str, device: Device = None) -> Tensor:
+    """A tensor to read. Anything else that holds numbers is converted, onto `device`."""
+    if isinstance(value, Tensor):
+        _require_plain(value, name)
+        return value
+    if isinstance(value, np.ndarray) and not _is_shareable(value):
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    try:
+        return torch.as_tensor(value, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be read as a tensor: {error}") from None
+
+
+def as_indices(value: Any, name: str, device: Device = None) -> Tensor:
+    indices = as_tensor(value, name, device)
+    is_empty_list = isinstance(value, (tuple, list, range)) and indices.numel() == 0
+    return indices.long() if is_empty_list else indices
+
+
+def as_writable_tensor(value: Any, name: str) -> Tensor:
+    """A tensor over the caller's own memory."""
+    if isinstance(value, np.ndarray):
+        if not _is_shareable(value):
+            raise ValueError(
+                f"{name} cannot be written in place: the array is read-only, reversed, "
+                "byte-swapped or part of a record"
+            )
+        return as_tensor(value, name, "cpu")
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} is written in place, so it must be a tensor or a NumPy array, "
+            f"not {type(value).__name__}"
+        )
+    return as_tensor(value, name)
+
+
+def _is_shareable(array: npt.NDArray[Any]) -> bool:
+    return (
+        array.flags.writeable
+        and array.dtype.isnative
+        and all(stride >= 0 and stride % max(array.itemsize, 1) == 0 for stride in array.strides)
+    )
+
+
+def _require_plain(tensor: Tensor, name: str) -> None:
+    if tensor.is_nested:
+        raise ValueError(f"{name} must not be a nested tensor; pad it first")
+    if type(tensor) is Tensor:
+        return
+    if hasattr(tensor, "placements") or hasattr(tensor, "local_shards"):
+        raise ValueError(f"{name} must not be a sharded tensor; gather it or pass its local shard")
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name} is not initialised yet; run the module once first")

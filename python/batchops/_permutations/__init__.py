@@ -1,0 +1,5 @@
+"""Importing this package registers the rules that torch needs for the permutation ops."""
+
+from batchops._permutations import batching, fakes, gradients
+
+__all__ = ["batching", "fakes", "gradients"]

@@ -1,0 +1,58 @@
+"""vmap rules. Each is still one call: the mapped dim becomes a dim of the op's own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import register_vmap
+
+from batchops._native import ops
+
+Mapped = tuple[int | None, ...]
+
+
+def _in_front(tensor: Tensor, mapped: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if mapped is None else tensor.movedim(mapped, 0)
+
+
+@register_vmap(ops.randperm_batched.default)
+def _randperm_batched(
+    info: Any,
+    mapped: Mapped,
+    key: Tensor,
+    batch: list[int],
+    n: int,
+    k: int | None = None,
+    dtype: torch.dtype | None = None,
+    lengths: Tensor | None = None,
+    *rest: Any,
+) -> tuple[Tensor, int]:
+    size = info.batch_size
+    if lengths is not None:
+        lengths = _in_front(lengths, mapped[5], size)
+    keys = _in_front(key, mapped[0], size)
+    return ops.randperm_batched(keys, [size, *batch], n, k, dtype, lengths, *rest), 0
+
+
+def _register_permuting(op: Any) -> None:
+    """For an op of (x, order, dim, per, ...), where `order` is a key or a perm."""
+
+    @register_vmap(op)
+    def rule(
+        info: Any,
+        mapped: Mapped,
+        x: Tensor,
+        order: Tensor,
+        dim: list[int],
+        per: list[int],
+        *rest: Any,
+    ) -> tuple[Tensor, int]:
+        x = _in_front(x, mapped[0], info.batch_size)
+        dim, per = ([each + (each >= 0) for each in dims] for dims in (dim, per))
+        if mapped[1] is not None:
+            order, per = order.movedim(mapped[1], 0), [0, *per]
+        return op(x, order, dim, per, *rest), 0
+
+
+_register_permuting(ops.shuffle.default)
+_register_permuting(ops.apply_permutation.default)

@@ -1,0 +1,48 @@
+"""The `dim` and `per` arguments."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from batchops._arguments import as_ints
+
+
+def read_dims(
+    x: Tensor, dim: Any, per: Any, perm: Tensor | None = None
+) -> tuple[list[int], list[int]]:
+    """Both as lists of dims counted from 0. A `per` of None takes one dim for each of `perm`'s."""
+    dims = _wrap(x, as_ints(dim, "dim"), "dim")
+    if per is not None and not isinstance(per, str):
+        return dims, _wrap(x, as_ints(per, "per"), "per")
+    others = [each for each in range(x.ndim) if each not in dims]
+    if per is None:
+        return dims, others[: 0 if perm is None else max(perm.ndim - 1, 0)]
+    if per != "all":
+        raise ValueError(f"per must be a dim, several dims or 'all', but is {per!r}")
+    return dims, others
+
+
+def _wrap(x: Tensor, dims: list[int], name: str) -> list[int]:
+    rank = x.ndim
+    for dim in dims:
+        if not -rank <= dim < rank:
+            raise ValueError(f"{name} {dim} is out of range for a tensor of shape {list(x.shape)}")
+    return [dim % rank for dim in dims]
+
+
+def length_along(x: Tensor, dims: Sequence[int]) -> int:
+    return math.prod([x.shape[dim] for dim in dims])
+
+
+def merge_dims_to_keep(
+    k: int, x: Tensor, dims: list[int], per: list[int]
+) -> tuple[Tensor, list[int], list[int]]:
+    """Part of several dims has no shape of its own, so they become one, where the first stood."""
+    if len(dims) < 2 or k == length_along(x, dims) or len({*dims, *per}) < len(dims) + len(per):
+        return x, dims, per
+    first = min(dims)
+    rest = [each for each in range(x.ndim) if each not in dims]
+    merged = x.permute(*rest[:first], *dims, *rest[first:]).flatten(first, first + len(dims) - 1)
+    return merged, [first], [rest.index(each) + (each > first) for each in per]

@@ -1,0 +1,139 @@
+"""Applying permutations that the caller already has."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+from torch import Tensor
+
+from batchops._arguments import Ints, TensorLike, as_indices, as_tensor, as_writable_tensor
+from batchops._native import ops
+from batchops._permutations import gradients
+from batchops._permutations.dims import merge_dims_to_keep, read_dims
+
+Per = Ints | Literal["all"] | None
+Written = TypeVar("Written", bound=TensorLike | Sequence[TensorLike])
+
+_permute_copy = ops.permute_copy_.default
+
+
+def apply_permutation(
+    x: TensorLike, perm: TensorLike, dim: Ints, *, per: Per = None, inverse: bool = False
+) -> Tensor:
+    """A new, contiguous tensor with `result[i] = x[perm[i]]` along `dim`.
+
+    Args:
+        x: The tensor to read. The result is differentiable in it.
+        perm: Rows of distinct indices, of shape `[*sizes of per, k]`.
+        dim: One dim, or several taken as one in row-major order.
+        per: The dims that `perm`'s leading dims stand for. By default, the first
+            `perm.ndim - 1` dims other than `dim`.
+        inverse: Compute `result[perm[i]] = x[i]` instead.
+    """
+    x = as_tensor(x, "x")
+    perm = as_indices(perm, "perm", x.device)
+    x, dims, pers = _read_source(x, perm, dim, per)
+    result: Tensor = gradients.apply_permutation(x, perm, dims, pers, inverse, None)
+    return result
+
+
+def permute_copy_(
+    dst: Written,
+    src: TensorLike | Sequence[TensorLike],
+    perm: TensorLike,
+    dim: Ints | Sequence[Ints],
+    *,
+    per: Per = None,
+    inverse: bool = False,
+    check: bool = True,
+) -> Written:
+    """`dst.copy_(apply_permutation(src, perm, dim))` in one pass; returns `dst`.
+
+    `dst` may be `src`, or overlap it. A parameter needs no `torch.no_grad()`.
+
+    `dst` and `src` may be equally long lists that share `perm`, with one `dim` for all or a
+    sequence with one for each. All pairs are checked first, then copied in order.
+
+    `check=False` skips the test that `perm` is a permutation. The values written are then
+    unspecified if it is not, but no memory outside the tensors is touched.
+    """
+    pairs = _read_pairs(dst, src, dim)
+    perm = as_indices(perm, "perm", pairs[0][0].device if pairs else None)
+    targets, sources, dims, pers = [], [], [], []
+    is_direct = True
+    for target, source, each_dim in pairs:
+        source, own_dims, own_pers = _read_source(source, perm, each_dim, per)
+        targets.append(target)
+        sources.append(source)
+        dims.append(own_dims)
+        pers.append(own_pers)
+        is_lazy = target.is_conj() or target.is_neg()
+        is_direct = is_direct and not is_lazy and not gradients.needs_recording(target, source)
+
+    if not is_direct:
+        _copy_through_torch(targets, sources, perm, dims, pers, inverse)
+    else:
+        _permute_copy(
+            [gradients.unrecorded(target) for target in targets],
+            sources,
+            perm,
+            [each for own in dims for each in own],
+            [each for own in pers for each in own],
+            [len(own) for own in dims],
+            inverse,
+            check,
+        )
+    return dst
+
+
+def _read_source(
+    x: Tensor, perm: Tensor, dim: Any, per: Per
+) -> tuple[Tensor, list[int], list[int]]:
+    if perm.ndim == 0:
+        raise ValueError("perm must have at least one dim")
+    return merge_dims_to_keep(perm.shape[-1], x, *read_dims(x, dim, per, perm))
+
+
+def _read_pairs(dst: Any, src: Any, dim: Any) -> list[tuple[Tensor, Tensor, Any]]:
+    if not isinstance(dst, (list, tuple)):
+        target = as_writable_tensor(dst, "dst")
+        return [(target, as_tensor(src, "src", target.device), dim)]
+    if not isinstance(src, (list, tuple)) or len(src) != len(dst):
+        raise ValueError(f"dst is a list of {len(dst)}, so src must be a list of {len(dst)} too")
+    is_one_each = isinstance(dim, (list, tuple)) or getattr(dim, "ndim", 0) > 0
+    dims = dim if is_one_each else [dim] * len(dst)
+    if len(dims) != len(dst):
+        raise ValueError(f"dim has {len(dims)} items for {len(dst)} tensors")
+    targets = [as_writable_tensor(target, f"dst[{i}]") for i, target in enumerate(dst)]
+    return [
+        (target, as_tensor(src[i], f"src[{i}]", target.device), dims[i])
+        for i, target in enumerate(targets)
+    ]
+
+
+def _copy_through_torch(
+    targets: list[Tensor],
+    sources: list[Tensor],
+    perm: Tensor,
+    dims: list[list[int]],
+    pers: list[list[int]],
+    inverse: bool,
+) -> None:
+    perm = perm.clone()  # it may be one of the targets
+
+    def permuted(i: int) -> Any:
+        return gradients.apply_permutation(sources[i], perm, dims[i], pers[i], inverse, None)
+
+    # A trial of every pair finds any fault before the first write.
+    for i, target in enumerate(targets):
+        result = permuted(i)
+        if (target.shape, target.device) != (result.shape, result.device):
+            raise ValueError(
+                f"dst must have shape {list(result.shape)} and be on {result.device}, "
+                f"but has {list(target.shape)} and is on {target.device}"
+            )
+    for i, target in enumerate(targets):
+        result = result if len(targets) == 1 else permuted(i)
+        if gradients.needs_recording(target, result):
+            target.copy_(result)
+        else:
+            target.detach().copy_(result.detach())

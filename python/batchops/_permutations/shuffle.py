@@ -1,0 +1,68 @@
+"""Random permutations of a tensor's entries, drawn and applied in one pass."""
+
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from batchops._arguments import Ints, TensorLike, as_int, as_tensor, as_writable_tensor
+from batchops._native import ops
+from batchops._permutations import gradients
+from batchops._permutations.dims import merge_dims_to_keep, read_dims
+from batchops._random import draw_key
+
+Written = TypeVar("Written", bound=TensorLike)
+
+_shuffle_in_place = ops.shuffle_.default
+
+
+def shuffle(
+    x: TensorLike,
+    dim: Ints,
+    *,
+    per: Ints | Literal["all"] = (),
+    k: int | None = None,
+    inverse: bool = False,
+    generator: torch.Generator | None = None,
+    seed: int | None = None,
+) -> Tensor:
+    """A new, contiguous tensor with the entries of `x` along `dim` in random order.
+
+    Args:
+        x: The tensor to read. The result is differentiable in it.
+        dim: One dim, or several taken as one in row-major order.
+        per: The dims whose every index gets its own permutation, or "all" for all but `dim`.
+            Other dims move together.
+        k: Keep only the first `k` entries. Several dims then become one.
+        inverse: Undo the shuffle that the same seed makes.
+        generator: Where to draw the seed from. By default, torch's global generator.
+        seed: A 64-bit integer to use in place of a generator.
+    """
+    x = as_tensor(x, "x")
+    dims, pers = read_dims(x, dim, per)
+    if k is not None:
+        k = as_int(k, "k")
+        x, dims, pers = merge_dims_to_keep(k, x, dims, pers)
+    key = draw_key(generator, seed, x.device)
+    result: Tensor = gradients.shuffle(x, key, dims, pers, k, inverse)
+    return result
+
+
+def shuffle_(
+    x: Written,
+    dim: Ints,
+    *,
+    per: Ints | Literal["all"] = (),
+    inverse: bool = False,
+    generator: torch.Generator | None = None,
+    seed: int | None = None,
+) -> Written:
+    """`shuffle` in place; returns `x`. A parameter needs no `torch.no_grad()`."""
+    tensor = as_writable_tensor(x, "x")
+    dims, pers = read_dims(tensor, dim, per)
+    key = draw_key(generator, seed, tensor.device)
+    if gradients.needs_recording(tensor, tensor):
+        tensor.copy_(gradients.shuffle(tensor, key, dims, pers, None, inverse))
+    else:
+        _shuffle_in_place(gradients.unrecorded(tensor), key, dims, pers, inverse)
+    return x

@@ -1,0 +1,100 @@
+"""Tensors in the layouts that users have, and plain indexing to compare the kernels with."""
+
+import math
+
+import torch
+
+DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64]
+DTYPES += [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32]
+DTYPES += [torch.float64, torch.complex64, torch.complex128]
+
+
+def random_bits(shape, dtype):
+    """Any bit pattern, NaNs included, so results must be compared with `same_bits`."""
+    count = math.prod(shape) * dtype.itemsize
+    raw = torch.randint(2 if dtype == torch.bool else 256, (count + 16,), dtype=torch.uint8)
+    return raw[16:].view(dtype).reshape(shape)
+
+
+def same_bits(a, b):
+    def raw(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].copy_(tensor.reshape(-1)).view(torch.uint8)
+
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(raw(a), raw(b))
+
+
+def random_view(rng, shape, dtype):
+    """A transposed, stepped or offset view, and the buffer that it is cut from."""
+    order = list(range(len(shape)))
+    if rng.random() < 0.4:
+        rng.shuffle(order)
+    plain = rng.random() < 0.5
+    steps = [1 if plain else rng.choice([1, 1, 1, 2]) for _ in shape]
+    margins = [0 if plain else rng.choice([0, 0, 1]) for _ in shape]
+    sizes = [shape[d] * steps[d] + 2 * margins[d] for d in order]
+    guard = 67
+    buffer = random_bits([math.prod(sizes) + 2 * guard], dtype)
+    view = buffer[guard:-guard].view(sizes).permute([order.index(d) for d in range(len(shape))])
+    cuts = zip(shape, steps, margins, strict=True)
+    return view[tuple(slice(m, m + size * step, step) for size, step, m in cuts)], buffer
+
+
+def buffer_after_writing(buffer, view, values):
+    """What `buffer` must hold once `values`, and nothing else, have been written to `view`."""
+    expected = buffer.clone()
+    offset = view.storage_offset() - buffer.storage_offset()
+    expected.as_strided(view.shape, view.stride(), offset).copy_(values)
+    return expected
+
+
+def indexed(x, perm, dims, per):
+    """`result[i] = x[perm[i]]` by plain indexing. Part of a row needs a single dim."""
+    order = [*per, *dims, *(d for d in range(x.ndim) if d not in (*per, *dims))]
+    moved = x.permute(order)
+    groups, n = math.prod(perm.shape[:-1]), math.prod(x.shape[d] for d in dims)
+    rest, k = moved.shape[len(per) + len(dims) :], perm.shape[-1]
+    rows = perm.reshape(groups, k).long()
+    picked = moved.reshape(groups, n, *rest)[torch.arange(groups)[:, None], rows]
+    shape = moved.shape if k == n else (*perm.shape, *rest)
+    return picked.reshape(shape).permute([order.index(d) for d in range(x.ndim)])
+
+
+def random_roles(rng, most_items=60_000):
+    """A shape, with the dims to permute and the dims that get their own permutations."""
+    sizes = [0, *[1, 2, 2, 3, 3, 4, 5, 7, 9, 16, 17, 33, 64, 65, 130, 300, 1025, 5000] * 4]
+    while True:
+        shape = [rng.choice(sizes) for _ in range(rng.randint(1, 5))]
+        if math.prod(max(size, 1) for size in shape) <= most_items:
+            break
+    order = rng.sample(range(len(shape)), len(shape))
+    split = rng.choice([1, 1, rng.randint(1, len(shape))])
+    dims, per = order[:split], order[split : rng.randint(split, len(shape))]
+    return (shape, sorted(dims), sorted(per)) if rng.random() < 0.7 else (shape, dims, per)
+
+
+# (shape, dim, per) in float32, named for the path that they take through the CPU kernels.
+PATHS = {
+    "16 in a register": ((70, 16), [1], [0]),
+    "17 in registers": ((70, 17), [1], [0]),
+    "32 in registers": ((70, 32), [1], [0]),
+    "33 in registers": ((70, 33), [1], [0]),
+    "64 in registers": ((70, 64), [1], [0]),
+    "65 in memory": ((70, 65), [1], [0]),
+    "conv kernels": ((64, 35, 3, 3), [2, 3], [0, 1]),
+    "longest short rows": ((37, 1024), [1], [0]),
+    "shortest long rows": ((37, 1025), [1], [0]),
+    "indices kept": ((9, 4096), [1], [0]),
+    "indices streamed": ((9, 4097), [1], [0]),
+    "long row shared by threads": ((300_001,), [0], []),
+    "short row shared by threads": ((1024, 63), [0], []),
+    "columns": ((40, 5000), [1], []),
+    "interleaved lines": ((700, 50), [0], [1]),
+    "long interleaved lines": ((9000, 20), [0], [1]),
+    "cells too short for cycles": ((600, 63), [0], []),
+    "shortest cycled cells": ((600, 64), [0], []),
+    "cycles of several lines": ((3, 2, 200, 97), [2], [0]),
+    "cycles in many slices": ((5, 40_001), [0], []),
+    "cells fetched ahead": ((30_000, 20), [0], []),
+    "few repeats of many groups": ((500, 3, 11), [2], [0]),
+    "dims apart": ((30, 7, 41), [0, 2], [1]),
+}

@@ -1,0 +1,159 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from layouts import (
+    DTYPES,
+    PATHS,
+    buffer_after_writing,
+    indexed,
+    random_bits,
+    random_roles,
+    random_view,
+    same_bits,
+)
+
+from batchops import apply_permutation, invert_permutation, permute_copy_, shuffle
+
+pytestmark = pytest.mark.kernels
+
+
+def random_perm(rng, batch, n):
+    dtype = rng.choice([torch.int64, torch.int32 if n > 256 else torch.uint8])
+    perm, _ = random_view(rng, [*batch, n], dtype)
+    return perm.copy_(torch.rand(*batch, n).argsort())
+
+
+def check_every_form(rng, x, buffer, dims, per):
+    n = math.prod(x.shape[d] for d in dims)
+    perm = random_perm(rng, [x.shape[d] for d in per], n)
+    forms = [(perm, False, perm), (perm, True, perm.argsort())]
+    if len(dims) == 1:
+        part = perm[..., : rng.randint(0, n)]
+        forms.append((part, False, part))
+    for given, inverse, rows in forms:
+        case = (x.shape, x.stride(), x.dtype, dims, per, given.shape, inverse)
+        options = {"per": per, "inverse": inverse}
+        expected = indexed(x, rows, dims, per)
+        assert same_bits(apply_permutation(x, given, dims, **options), expected), case
+        targets = [random_view(rng, expected.shape, x.dtype), (x, buffer)]
+        for dst, around in targets[: 1 + (expected.shape == x.shape)]:
+            whole = buffer_after_writing(around, dst, expected)
+            assert permute_copy_(dst, x, given, dims, **options) is dst
+            assert same_bits(around, whole), (*case, dst.stride())
+
+
+def test_random_layouts_match_indexing(rng, threads):
+    for _ in range(300):
+        shape, dims, per = random_roles(rng)
+        check_every_form(rng, *random_view(rng, shape, rng.choice(DTYPES)), dims, per)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_each_path_matches_indexing(rng, threads, path):
+    shape, dims, per = PATHS[path]
+    buffer = random_bits([math.prod(shape) + 200], torch.float32)
+    check_every_form(rng, buffer[101:-99].view(shape), buffer, dims, per)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("inverse", [False, True])
+def test_unchecked_garbage_stays_in_bounds(path, inverse):
+    shape, dims, per = PATHS[path]
+    n = math.prod(shape[d] for d in dims)
+    perm = torch.randint(-n, 2 * n, [*(shape[d] for d in per), n])
+    perm[..., 0] = 2**62
+    buffer = torch.full([3 * math.prod(shape)], -1.0)
+    _, x, _ = buffer.view(3, *shape)
+    for src in [torch.rand(shape), x]:
+        permute_copy_(x.uniform_(), src, perm, dims, per=per, inverse=inverse, check=False)
+        assert (x >= 0).all() and (buffer.view(3, -1)[::2] == -1).all()
+
+
+def test_per_defaults_to_the_first_other_dims():
+    x, perm = torch.randn(3, 7, 4, 2), torch.rand(3, 4, 7).argsort()
+    assert torch.equal(apply_permutation(x, perm, 1), indexed(x, perm, [1], [0, 2]))
+
+
+def test_perm_may_be_a_list_or_an_array():
+    x = torch.randn(4, 3)
+    for perm in [[3, 2, 1, 0], (3, 2, 1, 0), range(3, -1, -1), np.arange(4, dtype="u4")[::-1]]:
+        assert torch.equal(apply_permutation(x, perm, 0), x.flip(0))
+    assert apply_permutation(x, [], 0).shape == (0, 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int32, torch.bool, torch.complex128])
+def test_dtype_is_converted_as_copy_does(dtype):
+    src, perm = 3 * torch.randn(20, 5), torch.randperm(20)
+    dst = permute_copy_(torch.empty(20, 5, dtype=dtype), src, perm, 0)
+    assert torch.equal(dst, torch.empty_like(dst).copy_(src[perm]))
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: (x[1:], x[:-1]),
+        lambda x: (x[:-1], x[1:]),
+        lambda x: (x, x.T),
+        lambda x: (x[:, ::2], x[:, 1::2]),
+        lambda x: (x[:10], x),
+        lambda x: (x.view(torch.int32), x),
+    ],
+)
+def test_overlapping_source_is_read_before_it_is_written(cut):
+    dst, src = cut(100 * torch.randn(300, 300))
+    perm = torch.randperm(len(src))[: len(dst)]
+    expected = src[perm].to(dst.dtype)
+    assert torch.equal(permute_copy_(dst, src, perm, 0), expected)
+
+
+def test_perm_may_be_the_destination():
+    perm = torch.randperm(20_000)
+    expected = perm[perm]
+    assert torch.equal(permute_copy_(perm, perm, perm, 0), expected)
+
+
+def test_lists_permute_a_hidden_layer_without_changing_the_net():
+    net = torch.nn.Sequential(torch.nn.Linear(3, 9), torch.nn.Tanh(), torch.nn.Linear(9, 2))
+    x, perm = torch.randn(5, 3), torch.randperm(9)
+    before, bias = net(x), net[0].bias.clone()
+    tensors = [net[0].weight, net[0].bias, net[2].weight]
+    permute_copy_(tensors, tensors, perm, [0, 0, 1])
+    assert torch.equal(net[0].bias, bias[perm])
+    torch.testing.assert_close(net(x), before)
+
+
+def test_lists_are_copied_in_order_with_their_own_dims():
+    square, grid, perm = torch.randn(6, 6), torch.randn(4, 2, 3), torch.randperm(6)
+    expected = [square[perm][:, perm], grid.flatten(1)[:, perm].view(4, 2, 3)]
+    tensors = [square, square, grid]
+    permute_copy_(tensors, tensors, perm, [0, 1, (1, 2)])
+    assert torch.equal(square, expected[0]) and torch.equal(grid, expected[1])
+
+
+@pytest.mark.parametrize("shape", [(0,), (1,), (5, 0), (0, 5), (3, 4, 200), (2, 70_000)])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_invert_permutation_equals_argsort(shape, dtype):
+    perm = torch.rand(shape).argsort().to(dtype)
+    assert same_bits(invert_permutation(perm), perm.argsort().to(dtype))
+
+
+@pytest.mark.parametrize("n", [5, 2**17, 2**17 + 1, 10**12])
+@pytest.mark.parametrize("k", [2, 300])
+def test_each_checker_finds_faults_in_any_row(n, k):
+    k = min(k, n)
+    x = torch.zeros(()).expand(70, n)
+    good = shuffle(torch.arange(n - k, n).expand(70, k), 1, per=0)
+    assert apply_permutation(x, good, 1).shape == (70, k)
+    for value, message in [(good[69, 0], "repeats"), (n, "indices from 0"), (-1, "has -1")]:
+        bad = good.clone()
+        bad[69, -1] = value
+        with pytest.raises(ValueError, match=f"perm.*{message}"):
+            apply_permutation(x, bad, 1)
+
+
+def test_checker_survives_more_rows_than_stamps(threads):
+    perm = torch.tensor([0]).repeat(140_000, 1)
+    perm[::65_535] = 1
+    assert torch.equal(apply_permutation(torch.arange(2).expand(140_000, 2), perm, 1), perm)
