@@ -22,6 +22,7 @@ from batchops._derivatives.program import (
     Parameter,
     Program,
     Request,
+    runs_of,
 )
 
 _ACTIVATIONS: dict[Function, Callable[[Tensor, float, float], Tensor]] = {
@@ -86,13 +87,18 @@ def _slope_and_curvature(step: Activation, x: Tensor, y: Tensor) -> tuple[Tensor
 
 
 def _pick_columns(picks: Sequence[tuple[int, int]], steps: Sequence[Tensor]) -> Tensor:
-    runs: list[list[int]] = []
-    for step, feature in picks:
-        if runs and runs[-1][0] == step and runs[-1][2] == feature:
-            runs[-1][2] += 1
-        else:
-            runs.append([step, feature, feature + 1])
-    return torch.cat([steps[step][..., begin:end] for step, begin, end in runs], -1)
+    parts = [steps[step].narrow(-1, first, length) for step, first, length in runs_of(picks)]
+    return torch.cat(parts, -1) if parts else steps[0][..., :0]
+
+
+def _choose(tensor: Tensor, columns: Sequence[int]) -> Tensor:
+    return _pick_columns([(0, column) for column in columns], [tensor])
+
+
+def _basis(columns: Sequence[int], width: int, like: Tensor) -> Tensor:
+    """The chosen rows of an identity matrix."""
+    positions = torch.arange(width, device=like.device)
+    return (_choose(positions, columns)[:, None] == positions).to(like.dtype)
 
 
 def _values(
@@ -141,8 +147,7 @@ def _jets(
         return (u[:, None] * v).flatten(0, 1) if mixed else u[:pairs] * v[:pairs]
 
     widths = [x.shape[-1] for x in inputs]
-    wrt = torch.tensor(request.wrt, dtype=torch.int64, device=inputs[0].device)
-    seeds = (wrt[:, None] == torch.arange(sum(widths), device=wrt.device)).split(widths, -1)
+    seeds = _basis(request.wrt, sum(widths), inputs[0]).split(widths, -1)
     firsts: list[Tensor] = []
     seconds: list[Tensor] = []
     for step, value in zip(program, values, strict=True):
@@ -179,14 +184,14 @@ def differentiate(
 ) -> list[Tensor]:
     """One contiguous result for each name in `request.want`."""
     value, first, second = _jets(program, request, inputs, parameters)
-    outputs, count = list(request.outputs), len(request.wrt)
-    jacobian = first[..., outputs].movedim(0, -1)
-    hessian = diagonal = second[..., outputs].movedim(0, -1)
+    outputs, count = request.outputs, len(request.wrt)
+    jacobian = _choose(first, outputs).movedim(0, -1)
+    hessian = diagonal = _choose(second, outputs).movedim(0, -1)
     if "hessian" in request.want:
         hessian = hessian.unflatten(-1, (count, count))
         diagonal = hessian.diagonal(0, -2, -1)
     results = {
-        "value": lambda: value[..., outputs],
+        "value": lambda: _choose(value, outputs),
         "jacobian": lambda: jacobian,
         "divergence": lambda: jacobian.diagonal(0, -2, -1).sum(-1),
         "laplacian": lambda: diagonal.sum(-1),
@@ -198,23 +203,80 @@ def differentiate(
 
 def differentiate_parameters(
     program: Program,
+    outputs: Sequence[int],
     inputs: Sequence[Tensor],
     parameters: Sequence[Tensor],
     chosen: Sequence[int],
 ) -> list[Tensor]:
     """Each sample's Jacobian in the chosen parameters, [*batch, out, *parameter.shape]."""
+    values = _values(program, inputs, parameters)
+    lead = (*inputs[0].shape[:-1], len(outputs))
+    jacobians = {index: inputs[0].new_zeros((*lead, *parameters[index].shape)) for index in chosen}
+    adjoints = {len(program) - 1: _basis(outputs, program[-1].width, inputs[0]).expand(*lead, -1)}
 
-    def one_sample(varied: list[Tensor], sample: list[Tensor]) -> Tensor:
-        merged = list(parameters)
-        for index, parameter in zip(chosen, varied, strict=True):
-            merged[index] = parameter
-        return run_program(program, sample, merged)
+    def add(totals: dict[int, Tensor], key: int, part: Tensor) -> None:
+        totals[key] = totals[key] + part if key in totals else part
 
-    batch = inputs[0].shape[:-1]
-    varied = [parameters[index] for index in chosen]
-    shapes = [(*batch, program[-1].width, *parameter.shape) for parameter in varied]
-    if math.prod(batch) == 0 or not varied:
-        return [inputs[0].new_zeros(shape) for shape in shapes]
-    rows = [x.reshape(math.prod(batch), x.shape[-1]) for x in inputs]
-    jacobians = torch.func.vmap(torch.func.jacrev(one_sample), in_dims=(None, 0))(varied, rows)
-    return [jacobian.reshape(shape) for jacobian, shape in zip(jacobians, shapes, strict=True)]
+    for position, step in reversed(list(enumerate(program))):
+        if position not in adjoints:
+            continue
+        adjoint = adjoints.pop(position)
+        if isinstance(step, Parameter) and step.index in jacobians:
+            add(jacobians, step.index, adjoint)
+        elif isinstance(step, Linear):
+            if step.weight in jacobians:
+                add(
+                    jacobians,
+                    step.weight,
+                    adjoint[..., None] * values[step.source][..., None, None, :],
+                )
+            if step.bias in jacobians:
+                add(jacobians, step.bias, adjoint)
+            add(adjoints, step.source, adjoint @ parameters[step.weight])
+        elif isinstance(step, Activation):
+            slope, _ = _slope_and_curvature(step, values[step.source], values[position])
+            add(adjoints, step.source, adjoint * slope[..., None, :])
+        elif isinstance(step, (Add, Multiply)):
+            for side, other in (step.left, step.right), (step.right, step.left):
+                factor = values[other][..., None, :] if isinstance(step, Multiply) else 1
+                add(adjoints, side, adjoint * factor)
+        elif isinstance(step, Columns):
+            runs = runs_of(step.picks)
+            parts = adjoint.split([length for _, _, length in runs], -1)
+            for (source, first, length), part in zip(runs, parts, strict=True):
+                after = program[source].width - first - length
+                add(adjoints, source, functional.pad(part, (first, after)))
+    return [jacobians[index].contiguous() for index in chosen]
+
+
+def pull_back(
+    compute: Callable[[list[Tensor]], Sequence[Tensor]],
+    tensors: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    chosen: Sequence[int],
+) -> Sequence[Tensor]:
+    """The gradients of the chosen tensors, given those of compute(tensors). Differentiable."""
+
+    def forward(*varied: Tensor) -> list[Tensor]:
+        merged = list(tensors)
+        for index, tensor in zip(chosen, varied, strict=True):
+            merged[index] = tensor
+        return list(compute(merged))
+
+    varied = [tensors[index] for index in chosen]
+    if torch._C._are_functorch_transforms_active():
+        with torch._C._DisableAutocast():
+            parts: Sequence[Tensor] = torch.func.vjp(forward, *varied)[1](list(gradients))
+        return parts
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad(), torch._C._DisableAutocast():
+        # Views make these partial derivatives, even where one tensor was computed from another.
+        varied = [t.view_as(t) if t.requires_grad else t.clone().requires_grad_() for t in varied]
+        pairs = zip(forward(*varied), gradients, strict=True)
+        live = [(result, gradient) for result, gradient in pairs if result.requires_grad]
+        if not live:
+            return [torch.zeros_like(tensor) for tensor in varied]
+        results, seeds = zip(*live, strict=True)
+        return torch.autograd.grad(
+            results, varied, seeds, create_graph=differentiable, materialize_grads=True
+        )

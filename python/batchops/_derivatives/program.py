@@ -5,6 +5,7 @@ by position in a list of parameters that travels beside the program. The last st
 """
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -98,3 +99,14 @@ class Request:
     want: tuple[str, ...]
     wrt: tuple[int, ...]
     outputs: tuple[int, ...]
+
+
+def runs_of(picks: Sequence[tuple[int, int]]) -> list[list[int]]:
+    """Picks as runs of neighbouring features, each [step, first feature, length]."""
+    runs: list[list[int]] = []
+    for step, feature in picks:
+        if runs and runs[-1][0] == step and runs[-1][1] + runs[-1][2] == feature:
+            runs[-1][2] += 1
+        else:
+            runs.append([step, feature, 1])
+    return runs

@@ -1,0 +1,128 @@
+// The layout for a few samples: each lane is a feature. It fills the vectors at batch 1, at the
+// price of transposing the weights as it goes.
+#pragma once
+
+#include "cpu/derivatives/matmul.h"
+#include "cpu/derivatives/tile.h"
+#include "cpu/derivatives/transpose.h"
+
+namespace batchops::cpu {
+
+template <typename T>
+class FeatureLanes : public Tile<T> {
+  static constexpr int L = kLanes<T>;
+  using V = Vec<T>;
+  using Tile<T>::plan;
+
+ public:
+  using Tile<T>::items;
+  using Tile<T>::samples;
+  using Tile<T>::slots;
+
+  static constexpr int64_t kGroupSamples = 1;
+  static int64_t group_length(int64_t width) { return round_up(width, L); }
+
+  FeatureLanes(const Plan& plan, const Batch<T>& batch, int64_t groups)
+      : Tile<T>(plan, batch, groups, group_length) {}
+
+  void add_rows(const Table& table, const T* rows) {
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      for (const Place place : table) {
+        if (place.slot != kNone) *at(place, sample) += *rows;
+        ++rows;
+      }
+    }
+  }
+
+  void write_rows(const Table& table, T* rows) const {
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      for (const Place place : table) *rows++ = place.slot == kNone ? 0 : *at(place, sample);
+    }
+  }
+
+  void product(const Instruction& instruction) {
+    const std::span<const Pair> pairs = items(plan.pairs, instruction);
+    const Weights<T> w = this->matrix(instruction);
+    const Staged<T> sources = stage_scalars(pairs, &Pair::right, w.columns, sources_);
+    const int64_t step = group_length(w.rows), slot_length = samples * step;
+    T* const results =
+        pairs.size() == 1 ? slots[pairs[0].left] : results_.take(pairs.size() * slot_length);
+
+    const bool in_place = w.row_step == 1 && w.rows % L == 0;
+    T* const packed = packed_.take(in_place ? 0 : kPanelColumns * w.columns * L);
+    const Matmul<T> matmul{
+        std::ssize(pairs) * samples,  w.columns, sources.data, sources.sample_step, 1,
+        in_place ? w.column_step : L, step};
+    int64_t next_row = 0;
+    multiply(matmul, step / L, [&](int place) {
+      const int64_t row = std::exchange(next_row, next_row + L);
+      if (in_place) return Column<T>{w.data + row, results + row};
+      pack(w, row, packed + place * w.columns * L);
+      return Column<T>{packed + place * w.columns * L, results + row};
+    });
+
+    for (int64_t row = 0; row < w.rows && instruction.biased > 0; row += L) {
+      T bias[L];
+      pack(this->bias(instruction), row, bias);
+      for (int64_t i = 0; i < instruction.biased * samples; ++i) {
+        store(results + i * step + row, load<V>(results + i * step + row) + load<V>(bias));
+      }
+    }
+    for (size_t i = 0; i < pairs.size() && pairs.size() > 1; ++i) {
+      std::copy_n(results + i * slot_length, slot_length, slots[pairs[i].left]);
+    }
+  }
+
+  T* at(Place place, int64_t sample) const {
+    return slots[place.slot] + sample * group_length(plan.slot_widths[place.slot]) + place.feature;
+  }
+
+  static int64_t run_length(int64_t features) { return features; }
+
+  // One side of some pairs, with a scalar for each feature.
+  Staged<T> stage_scalars(std::span<const Pair> pairs, int Pair::* side, int width,
+                          Spare<T>& spare) const {
+    const int64_t step = group_length(width), slot_length = samples * step;
+    if (pairs.size() == 1) return {slots[pairs[0].*side], 1, step};
+    T* const staged = spare.take(pairs.size() * slot_length);
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      std::copy_n(slots[pairs[i].*side], slot_length, staged + i * slot_length);
+    }
+    return {staged, 1, step};
+  }
+
+  // One side of some pairs, with the features in vectors.
+  Staged<T> stage_vectors(std::span<const Pair> pairs, int Pair::* side, int width,
+                          Spare<T>& spare) const {
+    const Staged<T> scalars = stage_scalars(pairs, side, width, spare);
+    return {scalars.data, L, scalars.sample_step};
+  }
+
+ private:
+  // Writes one vector for each column of `w`, holding its rows from `row` on.
+  static void pack(const Weights<T> w, int64_t row, T* to) {
+    const int height = lanes_from<T>(row, w.rows);
+    const T* const from = w.data + row * w.row_step;
+    if (w.row_step == 1) {
+      for (int64_t k = 0; k < w.columns; ++k) {
+        store(to + k * L, load_first(from + k * w.column_step, height));
+      }
+    } else if (w.column_step == 1 && w.columns > 1) {
+      for (int64_t k = 0; k < w.columns; k += L) {
+        const int width = lanes_from<T>(k, w.columns);
+        transpose<T>(
+            height, width, [&](int i) { return load_first(from + i * w.row_step + k, width); },
+            [&](int i, V value) { store(to + (k + i) * L, value); });
+      }
+    } else {
+      for (int64_t k = 0; k < w.columns; ++k) {
+        store(to + k * L, V{});
+        for (int i = 0; i < height; ++i) to[k * L + i] = from[i * w.row_step + k * w.column_step];
+      }
+    }
+  }
+
+  Spare<T> sources_, results_, packed_;
+};
+
+}  // namespace batchops::cpu

@@ -1,0 +1,47 @@
+// Runs a plan over a batch on the CPU. T is float or double.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "plan/derivatives/plan.h"
+
+namespace batchops::cpu {
+
+// A tensor with one row for each sample. The kernels use it in place where it is a dense array of
+// T. Otherwise `copy` moves a few rows at a time between it and such an array.
+template <typename T>
+struct Rows {
+  int64_t columns = 0;
+  T* dense = nullptr;
+  std::function<void(int64_t first, int64_t count, T* rows)> copy{};
+};
+
+// A parameter. One with a single dim is a column.
+template <typename T>
+struct Weights {
+  const T* data = nullptr;
+  int64_t rows = 0, columns = 0;
+  int64_t row_step = 0, column_step = 0;
+};
+
+template <typename T>
+struct Batch {
+  int64_t samples = 0;
+  std::vector<Rows<T>> loads, stores;  // one for each of the plan's tables
+  std::vector<Weights<T>> parameters;
+};
+
+// Adds the outer products, summed over the batch, to `gradients`: a dense array for each parameter
+// that the plan gives one. The order of that sum depends only on the shapes and the thread count.
+template <typename T>
+void run_plan(const derivatives::Plan& plan, const Batch<T>& batch, std::span<T* const> gradients);
+
+// Writes the outer products of each sample. `batch.stores[i]` has rows of [outputs, *shape] for
+// parameter `chosen[i]`.
+template <typename T>
+void run_parameter_jacobian(const derivatives::Plan& plan, const Batch<T>& batch, Ints chosen,
+                            int64_t outputs);
+
+}  // namespace batchops::cpu

@@ -1,0 +1,93 @@
+// A tile: a plan's slots for a few samples, which stay in cache from the inputs to the results.
+//
+// A slot is a list of groups. The two layouts differ in what a group is:
+//   sample_lanes.h    a vector of samples, with one vector for each feature
+//   feature_lanes.h   one sample, with its features padded to whole vectors
+#pragma once
+
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "cpu/derivatives/kernels.h"
+#include "cpu/runtime.h"
+#include "cpu/simd.h"
+
+namespace batchops::cpu {
+
+using derivatives::Instruction;
+using derivatives::kNone;
+using derivatives::Op;
+using derivatives::Pair;
+using derivatives::Piece;
+using derivatives::Place;
+using derivatives::Plan;
+using derivatives::Table;
+
+// Scratch memory that grows to the largest size asked of it, and loses its contents as it does.
+template <typename T>
+class Spare {
+ public:
+  T* take(int64_t count) {
+    if (count > capacity_) {
+      memory_ = Scratch<T>(count);
+      capacity_ = count;
+    }
+    return memory_.data();
+  }
+
+ private:
+  Scratch<T> memory_{0};
+  int64_t capacity_ = 0;
+};
+
+// Item i of sample k is at data[i * item_step + k * sample_step].
+template <typename T>
+struct Staged {
+  const T* data;
+  int64_t item_step, sample_step;
+};
+
+template <typename T>
+struct Tile {
+  // `group_length` gives the elements in one group of a slot of some width.
+  Tile(const Plan& plan, const Batch<T>& batch, int64_t groups, int64_t (*group_length)(int64_t))
+      : plan(plan), batch(batch) {
+    int64_t length = 0;
+    for (const int width : plan.slot_widths) length += groups * group_length(width);
+    T* next = memory.take(length);
+    slots.reserve(plan.slot_widths.size() + 1);
+    for (const int width : plan.slot_widths) {
+      slots.push_back(next);
+      next += groups * group_length(width);
+    }
+    slots.push_back(next);
+  }
+
+  void clear_loaded_slots() { std::fill(slots[0], slots[plan.loaded_slots], T(0)); }
+
+  template <typename Item>
+  static std::span<const Item> items(const std::vector<Item>& all, const Instruction& of) {
+    return {all.data() + of.begin, all.data() + of.end};
+  }
+
+  Weights<T> matrix(const Instruction& of) const {
+    Weights<T> w = batch.parameters[of.matrix.parameter];
+    if (of.matrix.transposed) std::swap(w.row_step, w.column_step);
+    w.data += of.matrix.row * w.row_step + of.matrix.column * w.column_step;
+    return {w.data, of.width, of.depth, w.row_step, w.column_step};
+  }
+
+  Weights<T> bias(const Instruction& of) const {
+    const Weights<T>& b = batch.parameters[of.bias];
+    return {b.data + of.matrix.row * b.row_step, of.width, 1, b.row_step, 0};
+  }
+
+  const Plan& plan;
+  const Batch<T>& batch;
+  Spare<T> memory;
+  std::vector<T*> slots;
+  int64_t samples = 0, groups = 0;  // in use now
+};
+
+}  // namespace batchops::cpu

@@ -1,0 +1,75 @@
+// An expression graph over vectors of features. Building a node simplifies it, and equal nodes
+// are built once. kNone stands for a vector of zeros, so what is known to vanish costs nothing.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "plan/derivatives/plan.h"
+
+namespace batchops::derivatives {
+
+// Operands are node numbers here, where a plan has slots. They always precede their users.
+struct Node {
+  Op op;
+  int width;
+  bool loaded = false;  // filled from a tensor, not computed
+  int source = kNone;   // of kProduct and kActivate; the right side of kOuter
+  int left = kNone;     // of kOuter
+  Matrix matrix{};
+  int bias = kNone;
+  int output = kNone;
+  Activation activation{};
+  int order = 0;
+  std::vector<Term> terms{};
+  std::vector<Piece> pieces{};
+
+  // Nodes run in order of (stage, level). A derivative shares the stage of what it differentiates,
+  // which brings all products with one matrix together.
+  int stage = 0, level = 0;
+
+  template <typename Visit>
+  void for_each_operand(const Visit& visit) const {
+    if (source != kNone) visit(source);
+    if (left != kNone) visit(left);
+    for (const Term& term : terms) {
+      for (int i = 0; i < term.count; ++i) visit(term.factors[i]);
+    }
+    for (const Piece& piece : pieces) visit(piece.source);
+  }
+};
+
+class Graph {
+ public:
+  int size() const { return nodes_.size(); }
+  int last_stage() const { return last_stage_; }
+  const Node& operator[](int node) const { return nodes_[node]; }
+
+  int loaded(int width);
+  int one() { return sum(0, 1, {Term{}}); }
+  int basis_vector(int width, int feature) { return gather(0, width, {{one(), 0, feature, 1}}); }
+
+  // Each of these makes a node in `stage`, or in its operands' if that is later.
+  int product(int stage, int width, Matrix matrix, int source, int bias = kNone);
+  int outer(int stage, Matrix matrix, int left, int right, int output);
+  int activate(int stage, int width, Activation activation, int order, int source);
+  int sum(int stage, int width, const std::vector<Term>& terms);
+  int gather(int stage, int width, const std::vector<Piece>& pieces);
+
+  // Some features of `node`, computed without the others as far as possible.
+  int slice(int node, int from, int length);
+
+ private:
+  int append(Node node, int stage);
+  int intern(Node node, int stage);
+
+  std::deque<Node> nodes_;  // a deque keeps references valid as it grows
+  std::unordered_map<std::string, int> known_;
+  std::map<std::array<int, 3>, int> slices_;
+  int last_stage_ = 0;
+};
+
+}  // namespace batchops::derivatives

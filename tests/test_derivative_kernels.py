@@ -1,0 +1,229 @@
+"""The fused derivative kernels against float64 autograd."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from batchops._derivatives import interpret
+from batchops._derivatives.fused import parameter_jacobian
+from batchops._derivatives.program import Activation, Function, Input, Request
+from random_programs import CONSTANTS, QUANTITIES, Case, gradients_of, mlp, random_case
+
+pytestmark = pytest.mark.kernels
+
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def assert_near(actual, expected, dtype):
+    assert len(actual) == len(expected)
+    tolerance = TOLERANCES[dtype] * max([1, *(each.abs().max().item() for each in expected)])
+    for got, wanted in zip(actual, expected, strict=True):
+        assert got.dtype == dtype
+        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=tolerance)
+
+
+def assert_matches_autograd(case, *dtypes):
+    expected = case.by_autograd()
+    gradients = gradients_of(expected, case.tensors)
+    for dtype in dtypes:
+        converted = case.to(dtype)
+        results = converted.fused()
+        assert_near(results, expected, dtype)
+        assert_near(gradients_of(results, converted.tensors), gradients, dtype)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_programs(seed):
+    assert_matches_autograd(random_case(seed), torch.float64, torch.float32)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_plain_torch_path_on_random_programs(seed):
+    case = random_case(seed)
+    results = interpret.differentiate(case.program, case.request, case.inputs, case.parameters)
+    expected = case.by_autograd()
+    assert_near(results, expected, torch.float64)
+    assert_near(
+        gradients_of(results, case.tensors), gradients_of(expected, case.tensors), torch.float64
+    )
+
+
+@pytest.mark.parametrize(
+    ("widths", "batch", "want"),
+    [
+        pytest.param((1, 20, 20, 400), 100, ["value", "jacobian"], id="wide output"),
+        pytest.param((12, 64, 64, 8), 1, ["value", "jacobian", "hessian"], id="features in lanes"),
+        pytest.param((40, 33, 33, 1), 35, ["hessian"], id="forward over reverse"),
+        pytest.param((70, 130, 70), 19, ["divergence"], id="many directions"),
+        pytest.param((60, 150, 150, 1), 70, ["laplacian"], id="small tiles"),
+        pytest.param((2, 9, 9, 1), 40_001, ["laplacian"], id="threads and double totals"),
+    ],
+)
+def test_shapes_that_reach_each_path(widths, batch, want):
+    assert_matches_autograd(mlp(widths, (batch,), want), torch.float64, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("batch", [1, 300])
+def test_half_types_round_only_their_results(dtype, batch):
+    case = mlp((3, 40, 40, 3), (batch,), QUANTITIES).to(dtype).to(torch.float64)
+    assert_matches_autograd(case, dtype)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_strides_do_not_change_the_bits(seed):
+    def spread(tensor):
+        return torch.stack([tensor, tensor], -1)[..., 1]
+
+    def reverse_dims(tensor):
+        dims = tuple(reversed(range(tensor.dim())))
+        return tensor.permute(dims).contiguous().permute(dims)
+
+    case = random_case(seed).to(torch.float32)
+    expected = case.fused()
+    seeds = [torch.randn_like(result) for result in expected]
+    expected += torch.autograd.grad(expected, case.tensors, seeds)
+    for restride in spread, reverse_dims:
+        results = case.map(restride).fused()
+        results += torch.autograd.grad(results, case.tensors, [*map(restride, seeds)])
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_parameter_jacobian(seed):
+    case = random_case(seed)
+    needed = [index % 3 != seed % 4 for index in range(len(case.parameters))]
+    chosen = [index for index, need in enumerate(needed) if need]
+    rows = [x.reshape(-1, x.shape[-1]) for x in case.inputs]
+    expected = []
+    if chosen:
+        one_sample = torch.func.jacrev(lambda p, x: interpret.run_program(case.program, x, p))
+        by_func = torch.vmap(one_sample, (None, 0))(case.parameters, rows)
+        batch = case.inputs[0].shape[:-1]
+        expected = [by_func[index].reshape(*batch, *by_func[index].shape[1:]) for index in chosen]
+    for dtype in torch.float32, torch.float64:
+        converted = case.to(dtype)
+        results = parameter_jacobian(case.program, converted.inputs, converted.parameters, needed)
+        assert [result is not None for result in results] == needed
+        results = [results[index] for index in chosen]
+        assert_near(results, expected, dtype)
+    assert_near(
+        gradients_of(results, converted.tensors), gradients_of(expected, case.tensors), dtype
+    )
+
+
+def test_parameter_jacobian_of_a_half_type():
+    case = mlp((3, 20, 2), (50,), []).to(torch.bfloat16)
+    wide = case.to(torch.float32)
+    results = parameter_jacobian(case.program, case.inputs, case.parameters, [True] * 4)
+    expected = parameter_jacobian(wide.program, wide.inputs, wide.parameters, [True] * 4)
+    torch.testing.assert_close(results, [each.bfloat16() for each in expected], rtol=0, atol=0)
+
+
+def error(actual, expected):
+    return (actual.double() - expected).square().mean().sqrt().item()
+
+
+@pytest.mark.parametrize("function", Function)
+def test_error_is_within_twice_autograds(function):
+    widths = (3, 64, 3) if function == Function.EXP else (3, 64, 64, 3)
+    single = mlp(widths, (500,), QUANTITIES, function).to(torch.float32)
+    double = single.to(torch.float64)
+    results = [single.fused(), single.by_autograd(), double.by_autograd()]
+    for each, case in zip(results, [single, single, double], strict=True):
+        each.append(torch.cat([part.flatten() for part in gradients_of(each, case.tensors)]))
+    for ours, torchs, exact in zip(*results, strict=True):
+        assert error(ours, exact) <= 2 * error(torchs, exact)
+
+
+def activation_orders(function, points, method=Case.fused, constants=None):
+    """An activation and its three derivatives at each point."""
+    constants = constants or CONSTANTS.get(function, ())
+    program = (Input(1, 0), Activation(1, 0, function, *constants))
+    x = points[:, None].clone().requires_grad_()
+    results = method(Case(program, Request(("value", "jacobian", "hessian"), (0,), (0,)), [x], []))
+    results += torch.autograd.grad(results[2].sum() + 0 * x.sum(), x)
+    return [result.detach().flatten() for result in results]
+
+
+@pytest.mark.parametrize("function", Function)
+def test_activation_error_is_within_twice_autograds(function):
+    points = torch.linspace(-9, 9, 20_001)
+    exact = activation_orders(function, points.double(), Case.by_autograd)
+    ours = activation_orders(function, points)
+    torchs = activation_orders(function, points, Case.by_autograd)
+    for order in range(4):
+        assert error(ours[order], exact[order]) <= 2 * error(torchs[order], exact[order])
+    for got, wanted in zip(activation_orders(function, points.double()), exact, strict=True):
+        torch.testing.assert_close(got, wanted, rtol=4e-15, atol=4e-14)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("function", [Function.TANH, Function.SIN, Function.ELU])
+def test_relative_accuracy_near_zero(function, dtype):
+    points = -torch.logspace(-30, -0.5, 2000, dtype=dtype)
+    exact = activation_orders(function, points.double(), Case.by_autograd, (1.0, 1.0))[0]
+    ours = activation_orders(function, points, constants=(1.0, 1.0))[0]
+    torch.testing.assert_close(ours.double(), exact, rtol=1.5 * torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sine_of_large_arguments(dtype):
+    points = torch.logspace(0, 30, 20_000, dtype=dtype)
+    sine, cosine, *_ = activation_orders(Function.SIN, points, constants=(1.0, 0.0))
+    eps = torch.finfo(dtype).eps
+    torch.testing.assert_close(sine.double(), points.double().sin(), rtol=0, atol=eps)
+    torch.testing.assert_close(cosine.double(), points.double().cos(), rtol=0, atol=eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_exp_covers_the_whole_range(dtype):
+    limits = torch.finfo(dtype)
+    points = (
+        torch.linspace(-1.1, 1.1, 5001, dtype=dtype) * torch.tensor(limits.max, dtype=dtype).log()
+    )
+    ours = activation_orders(Function.EXP, points)[0]
+    torch.testing.assert_close(ours, points.exp(), rtol=2 * limits.eps, atol=5 * limits.tiny)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("function", sorted(set(Function) - {Function.EXP}))
+def test_saturation_is_finite_and_nan_passes(function, dtype):
+    sizes = torch.tensor([20, 50, 89, 200, 800, 1e4, 1e13, 1e20, 1e38], dtype=dtype)
+    points = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])
+    orders = activation_orders(function, points)
+    assert all(order[:-1].isfinite().all() for order in orders)
+    expected = activation_orders(function, points, Case.by_autograd)
+    assert orders[0][-1].isnan()
+    assert orders[1][-1].isnan() or orders[1][-1] == expected[1][-1]
+
+
+@pytest.mark.parametrize(
+    ("function", "constants", "kink"),
+    [
+        (Function.RELU, (0.0, 0.0), 0.0),
+        (Function.LEAKY_RELU, (0.2, 0.0), 0.0),
+        (Function.ELU, (1.6, 1.05), 0.0),
+        (Function.SOFTPLUS, (2.0, 1.0), 0.5),
+    ],
+)
+def test_kinks_follow_autograd(function, constants, kink):
+    def plain(case):
+        return interpret.differentiate(case.program, case.request, case.inputs, case.parameters)
+
+    points = torch.tensor([kink, -kink], dtype=torch.float64)
+    expected = activation_orders(function, points, Case.by_autograd, constants)
+    for method in Case.fused, plain:
+        torch.testing.assert_close(activation_orders(function, points, method, constants), expected)
+
+
+@pytest.mark.parametrize("batch", [3, 50])
+def test_a_nan_stays_in_its_sample(batch):
+    case = mlp((3, 20, 20, 3), (batch,), QUANTITIES)
+    poisoned = case.inputs[0].detach().clone()
+    poisoned[1, 0] = torch.nan
+    others = torch.arange(batch) != 1
+    for clean, result in zip(case.fused(), replace(case, inputs=[poisoned]).fused(), strict=True):
+        assert result[1].isnan().all()
+        assert torch.equal(result[others], clean[others])
