@@ -8,6 +8,7 @@ from batchops._derivatives.api import (
     hessian_diagonal,
     jacobian,
     laplacian,
+    parameter_jacobian,
     value_and_jacobian,
 )
 from batchops._derivatives.explain import Explanation, explain
@@ -18,9 +19,9 @@ from batchops._permutations.shuffle import shuffle, shuffle_
 from batchops._permutations.weights import shuffle_weights_
 
 __all__ = [
+    "MLP",
     "Derivatives",
     "Explanation",
-    "MLP",
     "apply_permutation",
     "derivatives",
     "divergence",
@@ -30,6 +31,7 @@ __all__ = [
     "invert_permutation",
     "jacobian",
     "laplacian",
+    "parameter_jacobian",
     "permute_copy_",
     "randperm_batched",
     "shuffle",

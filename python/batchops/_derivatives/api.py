@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from batchops._derivatives.arguments import Selection, check_want
-from batchops._derivatives.plans import evaluate
+from batchops._derivatives.arguments import Selection
+from batchops._derivatives.plans import evaluate, evaluate_parameters
 
 Model = Callable[..., Any]
 
@@ -59,6 +59,11 @@ def hessian(
     return evaluate(model, inputs, ("hessian",), wrt, outputs)[0]
 
 
+def parameter_jacobian(model: Model, *inputs: Tensor) -> dict[str, Tensor]:
+    """Each sample's Jacobian in each of the model's named parameters, [*batch, out, *shape]."""
+    return evaluate_parameters(model, inputs)
+
+
 @dataclass
 class Derivatives:
     """What `derivatives` returns. Quantities that were not asked for are None."""
@@ -79,6 +84,6 @@ def derivatives(
     outputs: Selection = None,
 ) -> Derivatives:
     """Several quantities in one pass, named as the functions that give each alone."""
-    names = check_want(want)
+    names = (want,) if isinstance(want, str) else tuple(want)
     results = evaluate(model, inputs, names, wrt, outputs)
     return Derivatives(**dict(zip(names, results, strict=True)))

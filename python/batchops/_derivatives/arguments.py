@@ -38,13 +38,6 @@ def check_call(model: object, inputs: Sequence[Any]) -> None:
             raise ValueError(f"{name} is on {x.device}, but inputs[0] is on {inputs[0].device}")
 
 
-def check_want(want: Any) -> tuple[str, ...]:
-    names = (want,) if isinstance(want, str) else tuple(want)
-    if not names or any(name not in QUANTITIES for name in names):
-        raise ValueError(f"want must name one or more of {QUANTITIES}, got {want!r}")
-    return tuple(name for name in QUANTITIES if name in names)
-
-
 def _columns(name: str, selection: Any, count: int) -> tuple[int, ...]:
     if hasattr(selection, "tolist"):
         selection = selection.tolist()
@@ -66,6 +59,8 @@ def make_request(
     want: tuple[str, ...], wrt: Selection, outputs: Selection, inputs: Sequence[Tensor], width: int
 ) -> Request:
     """`width` is the number of columns that the model returns."""
+    if not want or any(name not in QUANTITIES for name in want) or len(set(want)) < len(want):
+        raise ValueError(f"want must name one or more of {QUANTITIES}, each once; got {want!r}")
     features = sum(x.shape[-1] for x in inputs)
     request = Request(want, _columns("wrt", wrt, features), _columns("outputs", outputs, width))
     if "divergence" in want and len(request.wrt) != len(request.outputs):

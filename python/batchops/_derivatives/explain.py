@@ -31,7 +31,7 @@ def explain(model: Callable[..., Any], *inputs: Tensor) -> Explanation:
     """Reads `model` as the derivative functions would, and refuses the same models."""
     reading = Reading(model, inputs)
     if reading.traced is None:
-        path = f"through {reading.probed.method.value}"
+        path = "through torch.func" if reading.method.transforms else "through autograd"
         return Explanation(False, reading.reason, path, (), reading.unguarded)
     layers = tuple(
         f"  %{index} = {describe(step)}".ljust(40) + f" width {step.width}"

@@ -5,23 +5,49 @@ or hold tensors with a row for each sample. Samples are independent, so one tang
 """
 
 import contextlib
-import enum
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.func import jvp, vjp, vmap
 
+from batchops._derivatives.exact import ExactOps
 from batchops._derivatives.program import Request
+from batchops._derivatives.tape import substitute
 
 Function = Callable[[Tensor], Tensor]
 
+MODEL_LOCK = threading.RLock()  # held while a model or the compiler is changed for a moment
 
-class Method(enum.Enum):
-    FUNC = "torch.func"
-    AUTOGRAD = "autograd"
+
+@dataclass(frozen=True)
+class Method:
+    """How a model can be differentiated."""
+
+    transforms: bool = True  # by torch.func, or else by plain autograd
+    forward_mode: bool = True  # whether its ops are all known to be sound in forward mode
+    inexact: bool = True  # whether some of its ops must be replaced by plain forms
+    compiled: bool = False  # whether it calls something that torch.compile returned
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """What the model must run under."""
+        with uncompiled(self.compiled), ExactOps() if self.inexact else contextlib.nullcontext():
+            yield
+
+
+@contextlib.contextmanager
+def uncompiled(needed: bool) -> Iterator[None]:
+    """Runs compiled functions as they were written, since they are differentiable only once."""
+    if not needed:
+        yield
+        return
+    with MODEL_LOCK, torch.compiler.set_stance("force_eager"):
+        yield
 
 
 @contextlib.contextmanager
@@ -98,73 +124,101 @@ def _take(tensor: Tensor, columns: Sequence[int]) -> Tensor:
     return tensor if tuple(columns) == tuple(range(tensor.shape[-1])) else tensor[..., columns]
 
 
-def _by_func(function: Function, x: Tensor, request: Request, order: int) -> dict[str, Tensor]:
-    directions = _basis(x, request.wrt)
-
-    def along(f: Callable[[Tensor], Any], x: Tensor, direction: Tensor) -> Any:
-        return jvp(f, (x,), (direction.expand_as(x),))
-
-    def first(x: Tensor) -> tuple[Tensor, Tensor]:
-        if len(request.wrt) <= len(request.outputs):
-            return vmap(lambda e: along(function, x, e), out_dims=(None, -1))(directions)  # type: ignore[no-any-return,arg-type]
-        y, pull = vjp(function, x)  # type: ignore[misc]
-        seeds = _basis(y, range(y.shape[-1]))
-        return y, _take(vmap(lambda e: pull(e.expand_as(y))[0], out_dims=-2)(seeds), request.wrt)
-
-    if order == 1:
-        return dict(zip(("value", "jacobian"), first(x), strict=True))
-    if "hessian" in request.want:
-        (y, jacobian), (_, hessian) = vmap(lambda e: along(first, x, e), out_dims=(None, -1))(  # type: ignore[arg-type]
-            directions
-        )
-        return {"value": y, "jacobian": jacobian, "hessian": hessian}
-
-    def twice(e: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (y, slope), (_, curvature) = along(lambda x: along(function, x, e), x, e)
-        return y, slope, curvature
-
-    y, jacobian, diagonal = vmap(twice, out_dims=(None, -1, -1))(directions)  # type: ignore[arg-type]
-    return {"value": y, "jacobian": jacobian, "hessian_diagonal": diagonal}
+def _along(function: Callable[[Tensor], Any], x: Tensor, direction: Tensor) -> Any:
+    return jvp(function, (x,), (direction.expand_as(x),))
 
 
-def _by_autograd(function: Function, x: Tensor, request: Request, order: int) -> dict[str, Tensor]:
-    def rows(f: Function, x: Tensor, skip: int) -> tuple[Tensor, Tensor]:
+def _each(function: Callable[[Tensor], Any], directions: Tensor, dim: int = -1) -> Any:
+    # A negative out_dims gives a corrupt shape for results that do not depend on the direction.
+    return substitute(vmap(function)(directions), Tensor, lambda result: result.movedim(0, dim))
+
+
+# These give the value and the Jacobian, [*batch, out - skip, wrt], of all but `skip` outputs.
+Rows = Callable[[Function, Tensor, Sequence[int], int], tuple[Tensor, Tensor]]
+
+
+def _rows_by_vmap(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tuple[Tensor, Tensor]:
+    y, pull = vjp(f, x)[:2]
+    if y.shape[-1] - skip > 2 * len(wrt):  # the pullback's own pullback pushes tangents forward
+        push = vjp(lambda cotangent: pull(cotangent)[0], torch.zeros_like(y))[1]
+        return y, _each(lambda e: push(e.expand_as(x))[0], _basis(x, wrt))[..., skip:, :]
+    seeds = _basis(y, range(skip, y.shape[-1]))
+    return y, _take(_each(lambda e: pull(e.expand_as(y))[0], seeds, -2), wrt)
+
+
+def _rows_by_loop(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tuple[Tensor, Tensor]:
+    with torch.enable_grad():
         y, pull = pullback(f, x)
         seeds = _basis(y, range(skip, y.shape[-1]))
-        return y, _take(torch.stack([pull(e.expand_as(y)) for e in seeds], -2), request.wrt)
+        return y, _take(torch.stack([pull(e.expand_as(y)) for e in seeds], -2), wrt)
 
+
+def _by_reverse_mode(
+    rows: Rows, function: Function, x: Tensor, request: Request, order: int
+) -> dict[str, Tensor]:
     def packed(x: Tensor) -> Tensor:
-        y, jacobian = rows(function, x, 0)
+        y, jacobian = rows(function, x, request.wrt, 0)
         return torch.cat([y, jacobian.flatten(-2)], -1)
 
     if order == 1:
-        return dict(zip(("value", "jacobian"), rows(function, x, 0), strict=True))
+        return dict(zip(("value", "jacobian"), rows(function, x, request.wrt, 0), strict=True))
     shape = len(request.outputs), len(request.wrt)
-    both, hessian = rows(packed, x, shape[0])
+    both, hessian = rows(packed, x, request.wrt, shape[0])
     y, jacobian = both[..., : shape[0]], both[..., shape[0] :].unflatten(-1, shape)
     return {"value": y, "jacobian": jacobian, "hessian": hessian.unflatten(-2, shape)}
+
+
+def _by_forward_mode(
+    function: Function, x: Tensor, request: Request, order: int
+) -> dict[str, Tensor]:
+    directions = _basis(x, request.wrt)
+
+    def first(x: Tensor) -> Any:
+        if len(request.wrt) > len(request.outputs):
+            return _rows_by_vmap(function, x, request.wrt, 0)
+        y, jacobian = _each(lambda e: _along(function, x, e), directions)
+        return y[..., 0], jacobian
+
+    def twice(e: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (y, slope), (_, curvature) = _along(lambda x: _along(function, x, e), x, e)
+        return y, slope, curvature
+
+    if order == 1:
+        return dict(zip(("value", "jacobian"), first(x), strict=True))
+    if "hessian" in request.want or len(request.outputs) == 1:
+        (y, jacobian), (_, hessian) = _each(lambda e: _along(first, x, e), directions)
+        return {"value": y[..., 0], "jacobian": jacobian[..., 0], "hessian": hessian}
+    y, jacobian, diagonal = _each(twice, directions)
+    return {"value": y[..., 0], "jacobian": jacobian, "hessian_diagonal": diagonal}
+
+
+def _derive(function: Function, x: Tensor, request: Request, method: Method) -> dict[str, Tensor]:
+    if request.want == ("value",):
+        return {"value": function(x)}
+    order = 1 if {"value", "jacobian", "divergence"}.issuperset(request.want) else 2
+    # torch.func lacks rules for some ops, and will not run under checkpointing.
+    with contextlib.suppress(RuntimeError):
+        if method.transforms and method.forward_mode:
+            return _by_forward_mode(function, x, request, order)
+        if method.transforms:
+            return _by_reverse_mode(_rows_by_vmap, function, x, request, order)
+    return _by_reverse_mode(_rows_by_loop, function, x, request, order)
 
 
 def differentiate_model(
     model: Callable[..., Any], inputs: Sequence[Tensor], request: Request, method: Method
 ) -> list[Tensor]:
     """One result for each name in `request.want`."""
-    wanted, tracked = set(request.want), torch.is_grad_enabled()
-    order = 1 if wanted <= {"value", "jacobian", "divergence"} else 2
+    wanted, tracked = request.want, torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(tracked):
         whole, x = on_columns(model, inputs)
 
         def function(x: Tensor) -> Tensor:
-            return _take(whole(x), request.outputs)
+            with method.context():
+                y = whole(x)
+            return _take(y, request.outputs)
 
-        found = {"value": function(x)} if wanted == {"value"} else None
-        if found is None and method is Method.FUNC:
-            # torch.func lacks rules for some ops, and will not run under checkpointing.
-            with contextlib.suppress(RuntimeError):
-                found = _by_func(function, x, request, order)
-        if found is None:
-            with torch.enable_grad():
-                found = _by_autograd(function, x, request, order)
+        found = _derive(function, x, request, method)
         if "hessian" in found:
             found["hessian_diagonal"] = found["hessian"].diagonal(0, -2, -1)
         if "laplacian" in wanted:

@@ -22,9 +22,14 @@ _IMPURE = re.compile(
 )
 # Layers are followed like the user's own code, to learn which of their attributes they read.
 _LAYERS = re.compile(r"torch\.nn\.(modules\.(?!module$|container$)|utils\.parametriz)")
+_NO_LOGIC = re.compile(
+    r"(builtins|abc|typing|types|torch|torch\._C)$"
+    r"|torch\.nn\.(modules|parameter|utils\.parametriz)"
+)
 _TRANSPARENT = {
     *(object, dict, list, tuple, collections.OrderedDict, collections.defaultdict),
     *(types.SimpleNamespace, functools.partial, typing.Generic, torch.Tensor.__base__),
+    torch._C._FunctionBase,
 }
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
@@ -40,6 +45,13 @@ def is_trusted(module: str | None) -> bool:
 
 def is_layer_code(module: str | None) -> bool:
     return bool(_LAYERS.match(module or ""))
+
+
+def has_library_logic(cls: type) -> bool:
+    """Whether a base class is code that is not followed, which may use any attribute or method."""
+    return any(
+        is_trusted(base.__module__) and not _NO_LOGIC.match(base.__module__) for base in cls.__mro__
+    )
 
 
 def is_impure(module: str | None, name: str) -> bool:

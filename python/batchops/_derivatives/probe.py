@@ -1,5 +1,6 @@
 """Runs a model once on real tensors, to refuse it if it mixes samples or is random."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from batchops._derivatives.effects import DrawsRandomNumbers, Effects, locate, name_of
+from batchops._derivatives.exact import EXACT
 from batchops._derivatives.general import Method, differentiable, on_columns, pullback
 from batchops._derivatives.reach import Reach
 from batchops._derivatives.tape import collect
@@ -31,8 +33,10 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, reach: Reach, keep_results: bool = False) -> None:
         super().__init__()
         self.reach = reach
+        self.effects = Effects()
+        self.ops_seen = 0  # any others were called from native code, such as TorchScript
         self.refusal: str | None = None
-        self.stops_gradients = self.reads_values = self.normalises = False
+        self.stops_gradients = self.reads_values = self.inexact = False
         self.keep_results = keep_results
         self.results: list[tuple[str, Tensor]] = []
         self.replaced: list[tuple[Tensor, Tensor]] = []
@@ -48,12 +52,15 @@ class _Watcher(TorchFunctionMode):
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             self.replaced.append((args[0], args[0].data))
         self.stops_gradients |= not torch.is_grad_enabled() or name in ("grad", "backward")
+        self.inexact |= func in EXACT
         self.reads_values |= name in _EXPORTS_VALUES
+        before = self.effects.count
         try:
-            result = func(*args, **kwargs)
+            result = EXACT.get(func, func)(*args, **kwargs)
         except DrawsRandomNumbers:
             advice = " (call model.eval())" if "dropout" in name else ""
             raise self._refuse(func, f"draws random numbers{advice}") from None
+        self.ops_seen += self.effects.count - before
         if self.keep_results:
             where = locate(func, self.reach.modules)
             self.results += [(where, tensor) for tensor in collect(result) if tensor.requires_grad]
@@ -99,7 +106,7 @@ def _first_mixer(results: Sequence[tuple[str, Tensor]], x: Tensor) -> str:
 def _run(
     function: Callable[[Tensor], Tensor], x: Tensor, reach: Reach, watcher: _Watcher
 ) -> tuple[Probed, bool]:
-    effects = Effects()
+    effects = watcher.effects
 
     def watched(columns: Tensor) -> Tensor:
         with effects, watcher:
@@ -120,15 +127,21 @@ def _run(
     if drawn:
         source = type(drawn[0]).__module__.partition(".")[0]
         raise ValueError(f"model: it draws random numbers from {source}; {_NEEDS}")
-    # Forward mode would look through no_grad, and torch.func would leave its wrappers in the model.
-    plain = watcher.stops_gradients or changed or effects.overwritten or watcher.replaced
-    method = Method.AUTOGRAD if plain else Method.FUNC
+    # torch.func would leave its wrappers in whatever the model stores. Its forward mode looks
+    # through no_grad, and gives zeros for some native code.
+    stores = changed or reach.recomputed or effects.overwritten or watcher.replaced
+    native = watcher.ops_seen < effects.count or "torch.utils.checkpoint" in reach.libraries
+    transforms = not (stores or native or watcher.stops_gradients or reach.holds_compiled_code)
+    method = Method(transforms, effects.forward_mode, watcher.inexact, reach.holds_compiled_code)
     return Probed(y.shape[-1], method, effects.reads_values or watcher.reads_values), mixes
 
 
 def probe_model(model: Callable[..., Any], inputs: Sequence[Tensor], reach: Reach) -> Probed:
     """Leaves the model as it was. Raises ValueError for one that has no per-sample derivatives."""
-    with differentiable():
+    # Anomaly detection would take the NaN that is sent back for a fault.
+    watching = torch.is_anomaly_enabled()
+    quiet = torch.autograd.set_detect_anomaly(False) if watching else contextlib.nullcontext()
+    with differentiable(), quiet:
         function, x = on_columns(model, inputs)
         probed, mixes = _run(function, x, reach, _Watcher(reach))
         if not mixes:

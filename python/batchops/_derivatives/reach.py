@@ -25,7 +25,13 @@ from torch.nn.utils.weight_norm import WeightNorm
 from batchops._C import Op
 from batchops._derivatives.bytecode import names_in
 from batchops._derivatives.guards import ABSENT, GuardWriter
-from batchops._derivatives.libraries import hides_state, is_impure, is_layer_code, is_trusted
+from batchops._derivatives.libraries import (
+    has_library_logic,
+    hides_state,
+    is_impure,
+    is_layer_code,
+    is_trusted,
+)
 from batchops._derivatives.snapshot import Snapshot, contents, is_generator
 
 _MAX_STEPS = 50_000
@@ -86,34 +92,40 @@ class Reach:
         self.modules: dict[int, tuple[nn.Module, str]] = {}  # by id, with a dotted name
         self.unguarded: str | None = None  # something reachable that can change unseen
         self.hook: str | None = None
-        self.holds_compiled_code = False
+        self.libraries: set[str] = set()  # the Python modules of the functions and classes found
         self.snapshot = Snapshot()
         self._names = set(_IMPLICIT)
         self._stored: set[str] = set()
-        self._recomputed: set[str] = set()  # attributes that weight_norm sets on every call
+        self.recomputed: set[str] = set()  # attributes that weight_norm sets on every call
         self._strings: set[str] = set()
         self._reflects = False
         self._seen: dict[int, tuple[object, int]] = {}
         self._classes: dict[type, int] = {}
+        self._constructed: set[type] = set()
+        self._limit = _MAX_STEPS
         self._namespaces: list[_Namespace] = []
         self._queue = collections.deque([(root, slot, "")])
 
         for kind in _HOOKS:
             hooks = getattr(nn.modules.module, f"_global{kind}")
             self._hooks(hooks, writer.load(Op.CONSTANT, 0, hooks), "every module")
-        while self._queue and len(writer) < _MAX_STEPS:
+        while self._queue and len(writer) < self._limit:
             self._visit(*self._queue.popleft())
             if not self._queue:
                 self._follow_names()
         if self._queue:
-            self.unguarded = "more objects than are worth guarding"
+            self._give_up("more objects than are worth guarding")
+
+    @property
+    def holds_compiled_code(self) -> bool:
+        return "torch._dynamo.eval_frame" in self.libraries
 
     def restore(self) -> set[str]:
         """Undoes what running the model did to Python objects, and names what it changed."""
-        stored = self._stored | self._recomputed
+        stored = self._stored | self.recomputed
         if self._names & {"train", "eval"}:
             stored.add("training")
-        return self.snapshot.restore(None if self._reflects else stored) - self._recomputed
+        return self.snapshot.restore(None if self._reflects else stored) - self.recomputed
 
     def _follow_names(self) -> None:
         names = self._names | self._strings if self._reflects else self._names
@@ -133,6 +145,8 @@ class Reach:
 
     def _give_up(self, name: str) -> None:
         self.unguarded = self.unguarded or name
+        # The walk will now be repeated on every call, and goes on only to fill the snapshot.
+        self._limit = min(self._limit, len(self.writer) + _MAX_STEPS // 10)
 
     def _visit(self, value: Any, slot: int, name: str) -> None:
         writer, cls = self.writer, type(value)
@@ -140,6 +154,9 @@ class Reach:
             writer.test(Op.ABSENT, slot)
         elif issubclass(cls, _SINGLETONS):
             writer.test(Op.IS, slot, value)
+            if issubclass(cls, enum.Enum):
+                self._class(cls, slot, Op.TYPE)
+                self._add_attribute(value, slot, "_value_", name)
         elif issubclass(cls, _VALUES) or (cls is frozenset and _is_value(value)):
             writer.test(Op.EQUALS, slot, value)
             if cls is str:
@@ -182,25 +199,26 @@ class Reach:
         self._entries(hooks, slot, "hook")
         for hook in hooks.values():
             if type(hook) is WeightNorm:
-                self._recomputed.add(hook.name)
+                self.recomputed.add(hook.name)
             else:
                 self.hook = f"there is a hook on {owner}"
 
     def _native_function(self, function: Any, slot: int, name: str) -> None:
-        owner = function.__self__
-        if owner is not None and not isinstance(owner, (types.ModuleType, type)):
+        owner, module = function.__self__, getattr(function, "__module__", None)
+        if module is None and not isinstance(owner, (types.ModuleType, type, type(None))):
             self.writer.test_type(slot, function)
             self._add_attribute(function, slot, "__name__", name)
             self._add_attribute(function, slot, "__self__", name)
             return
         self.writer.test(Op.EQUALS, slot, function)
-        module = getattr(function, "__module__", None) or getattr(owner, "__module__", None)
+        module = module or getattr(owner, "__module__", None)
         if not is_trusted(module) or is_impure(module, function.__name__):
             self._give_up(f"{module}.{function.__name__}")
 
     def _function(self, function: Any, slot: int, name: str) -> None:
         writer, module = self.writer, function.__globals__.get("__name__")
         library = is_trusted(module)
+        self.libraries.add(module)
         follow = not library or (is_layer_code(module) and function.__name__ != "__init__")
         if is_impure(module, function.__name__):
             self._give_up(f"{module}.{function.__name__}")
@@ -211,7 +229,6 @@ class Reach:
         code = writer.load(Op.FUNCTION, slot, count=5)
         writer.test(Op.IS, code, function.__code__)
         if not follow and hasattr(function, "__wrapped__"):
-            self.holds_compiled_code |= module.startswith("torch._dynamo")
             self._add_attribute(function, slot, "__wrapped__", name)
             return
         for offset, defaults in ((2, function.__defaults__), (3, function.__kwdefaults__)):
@@ -225,8 +242,7 @@ class Reach:
                     self._add(contents(cell), Op.CELL, at, None, variable)
         if not library:
             writer.distinct.append(slot)
-            if vars(function):
-                self._attributes(function, slot, name)
+            self._attributes(function, slot, name)
         if follow:
             self._code(function, code + 1, library)
 
@@ -271,14 +287,19 @@ class Reach:
     def _class(self, cls: type, slot: int, how: Op, constructed: bool = False) -> None:
         """Follows the class in `slot`, or with `how` TYPE, the class of the object there."""
         own = [base for base in cls.__mro__ if not is_trusted(base.__module__)]
-        if constructed and (is_impure(cls.__module__, cls.__name__) or (own and hides_state(cls))):
+        if constructed and (
+            is_impure(cls.__module__, cls.__name__)
+            or (own and hides_state(cls) and not issubclass(cls, enum.Enum))
+        ):
             self._give_up(cls.__qualname__)
         if cls.__module__ == "builtins":
             return
         if cls not in self._classes:
             self._classes[cls] = self.writer.load(Op.TYPE, slot) if how == Op.TYPE else slot
-        elif not constructed:
+        elif not constructed or cls in self._constructed:
             return
+        if constructed:
+            self._constructed.add(cls)
         slot = self._classes[cls]
 
         def follow(name: str) -> None:
@@ -289,6 +310,8 @@ class Reach:
         for name in sorted(special if constructed else special - _NEVER_CALLED):
             if callable(_class_attribute(cls, name)) and name not in _IMPLICIT:
                 follow(name)
+        if has_library_logic(cls):
+            self._names |= defined - special
         tensor = issubclass(cls, Tensor)
         present = set(dir(cls)) - _IMPLICIT if tensor else set()
         self._namespaces.append(_Namespace(follow, present, defined - special, not tensor))
@@ -299,7 +322,9 @@ class Reach:
 
     def _bases(self, cls: type, slot: int) -> None:
         order = self.writer.load(Op.ATTRIBUTE, slot, "__mro__")
-        for base, at in zip(cls.__mro__, self.writer.elements(order, len(cls.__mro__))):
+        for base, at in zip(
+            cls.__mro__, self.writer.elements(order, len(cls.__mro__)), strict=True
+        ):
             self.writer.test(Op.IS_REFERENT, at, weakref.ref(base))
             self._class(base, at, Op.CONSTANT)
         self._queue.append((None, self.writer.load(Op.CONSTANT), ""))  # makes the walk go on
@@ -320,6 +345,7 @@ class Reach:
             self._give_up(f"{name or 'the model'} (a {cls.__name__})")
             if not isinstance(value, nn.Module):
                 return
+        self.libraries.add(cls.__module__)
         self._class(cls, slot, Op.TYPE)
         if isinstance(value, dict):
             self._entries(value, slot, name)
@@ -334,8 +360,6 @@ class Reach:
             writer.distinct.append(slot)
         if isinstance(value, Tensor):
             self.tensors[id(value)] = (value, slot)
-            if not vars(value):
-                return
         for base in cls.__mro__:
             if "__slots__" in vars(base):
                 for attribute, member in vars(base).items():
@@ -355,19 +379,23 @@ class Reach:
             )
 
         present = set(scope)
-        # Library code is not followed, so it may read any attribute of a library's object.
-        whole = is_trusted(type(owner).__module__) and not isinstance(owner, types.FunctionType)
+        whole = has_library_logic(type(owner))
         if isinstance(owner, nn.Module):
             self.modules[id(owner)] = (owner, name)
+            if whole:
+                self._names.update(key for key, value in scope.items() if _is_value(value))
             whole = isinstance(owner, (nn.ParameterList, nn.ParameterDict))
             self._names.update({"_compiled_call_impl"} & present)
             for kind in present.intersection(_HOOKS):
                 self._hooks(scope[kind], slots[kind], name or "the model")
             for kind in filter(present.__contains__, _MEMBERS):
-                self._entries(scope[kind], slots[kind], name)
+                if isinstance(scope[kind], dict):
+                    self._entries(scope[kind], slots[kind], name)
+                else:
+                    self._give_up("a TorchScript module")
             present -= {*_HOOKS, *_MEMBERS}
         if whole:
             for attribute in present:
                 follow(attribute)
-        else:
+        elif present:
             self._namespaces.append(_Namespace(follow, present, present))

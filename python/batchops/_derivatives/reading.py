@@ -1,8 +1,6 @@
 """Reads a model for one call: a layer program or the reason for having none, and the guards."""
 
-import contextlib
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,25 +9,31 @@ from torch import Tensor, nn
 
 from batchops._C import GuardedCache, Op
 from batchops._derivatives.arguments import check_call
+from batchops._derivatives.fused import prepare
+from batchops._derivatives.general import MODEL_LOCK, Method, uncompiled
 from batchops._derivatives.guards import GuardWriter
-from batchops._derivatives.probe import Probed, probe_model
-from batchops._derivatives.program import Linear
+from batchops._derivatives.probe import probe_model
+from batchops._derivatives.program import Linear, Request
 from batchops._derivatives.reach import Reach
 from batchops._derivatives.symbols import Trace, Unfusable
 from batchops._derivatives.trace import Traced, trace_model
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_LOCK = threading.RLock()  # reading changes a model for a moment
+_prepare = functools.lru_cache(maxsize=128)(prepare)
+
+# Takes the inputs and the tensors that the guards fetched.
+Fused = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Reading:
-    """Has `traced` if the model is fused, and otherwise `probed` and a `reason`.
+    """Has `traced` if the model is fused, and otherwise a `reason` and a `method`.
 
     The guards' arguments are the model, the tuple of inputs, and then the options.
     """
 
     traced: Traced | None = None
-    probed: Probed
+    method = Method()
+    width: int  # of the output
     reason: str | None = None
 
     def __init__(
@@ -43,12 +47,11 @@ class Reading:
         for slot, option in enumerate(options, 2):
             self._guard_option(option, slot)
         batch_slots = self._guard_inputs(inputs)
-        with _LOCK:
+        with MODEL_LOCK:
             self.reach = Reach(self._writer, model, 0)
             self.unguarded = self.reach.unguarded
             self._require_initialised()
-            compiled = self.reach.holds_compiled_code
-            with torch.compiler.set_stance("force_eager") if compiled else contextlib.nullcontext():
+            with uncompiled(self.reach.holds_compiled_code):
                 try:
                     self.traced = self._trace(model, inputs)
                 except Unfusable as error:
@@ -59,9 +62,28 @@ class Reading:
             for slot, size in zip(batch_slots, inputs[0].shape, strict=False):
                 self._writer.test(Op.EQUALS, slot, size)
 
-    @property
-    def width(self) -> int:
-        return self.traced.program[-1].width if self.traced else self.probed.width
+    def fuse(self, request: Request, direct: bool = True) -> tuple[Fused, list[Tensor]]:
+        """The function that answers a request, and the tensors to give it now.
+
+        Those are `self.tensors`, unless `direct` lets them be put in the program's order.
+        """
+        traced = self.traced
+        assert traced is not None
+        prepared = _prepare(traced.program, request)
+        if direct and not (traced.replay.calls or traced.trace.contexts or self.autocast):
+            return prepared, traced.replay(self.tensors)
+        operands = traced.operands()
+        plan = self.shield(lambda inputs, tensors: prepared(*operands(inputs, tensors)))
+        return plan, self.tensors
+
+    def shield(self, plan: Fused) -> Fused:
+        """Keeps autocast away from a fused plan, which runs in float32 under it."""
+
+        def shielded(inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            with torch.autocast("cpu", enabled=False):
+                return plan(inputs, tensors)
+
+        return shielded if self.autocast else plan
 
     def remember(self, cache: GuardedCache, plan: object, fetched: Sequence[Tensor]) -> None:
         """Lets later calls find `plan`, with the tensors that are then in the place of these."""
@@ -72,7 +94,7 @@ class Reading:
 
     def _guard_option(self, option: Any, slot: int) -> None:
         writer = self._writer
-        if isinstance(option, list):
+        if isinstance(option, (list, tuple)):
             for element, at in zip(option, writer.elements(slot, len(option)), strict=True):
                 self._guard_option(element, at)
         elif hasattr(option, "tolist"):
@@ -114,6 +136,7 @@ class Reading:
             raise Unfusable(self.reach.hook)
         traced = trace_model(model, self.reach, Trace(inputs, dtypes.pop(), self.autocast))
         self._guard_tensors(traced)
+        self.width = traced.program[-1].width
         return traced
 
     def _guard_tensors(self, traced: Traced) -> None:
@@ -133,8 +156,6 @@ class Reading:
         described, indices = sources(trace.described + derived), sources(trace.indices)
         for tensor in self.tensors + described + indices:
             if id(tensor) not in known:
-                if tensor.grad_fn is not None and not self.reach.unguarded:
-                    raise Unfusable("it uses a tensor that native code computed")
                 self.unguarded = self.unguarded or "a tensor made outside torch's ops"
         if self.unguarded:
             return
@@ -151,7 +172,7 @@ class Reading:
 
     def _probe(self, model: Callable[..., Any], inputs: tuple[Tensor, ...]) -> None:
         try:
-            self.probed = probe_model(model, inputs, self.reach)
+            probed = probe_model(model, inputs, self.reach)
         except RuntimeError as error:
             held = {
                 (tensor.dtype, tensor.device)
@@ -165,7 +186,8 @@ class Reading:
                         " are {} on {}".format(*held.pop())
                     ) from error
             raise
-        if self.probed.reads_values:
+        self.width, self.method = probed.width, probed.method
+        if probed.reads_values:
             self.unguarded = self.unguarded or "the values in a tensor"
         for tensor, slot in self.reach.tensors.values():
             self._writer.test_tensor(slot, tensor)

@@ -23,10 +23,13 @@ class Symbol(Tensor):
     batch: tuple[int, ...]
     cells: Cells
 
-    @staticmethod
     def __new__(cls, trace: "Trace", batch: tuple[int, ...], cells: Cells) -> "Symbol":
         symbol: Symbol = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined,assignment]
-            cls, (*batch, *cells.shape), dtype=trace.dtype, device="cpu", requires_grad=True
+            cls,
+            (*batch, *cells.shape),
+            dtype=trace.dtype,
+            device=torch.device("cpu"),
+            requires_grad=True,
         )
         symbol.origin, symbol.batch, symbol.cells = trace, batch, cells
         return symbol

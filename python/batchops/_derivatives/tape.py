@@ -1,6 +1,5 @@
 """Replays what a model computes from its own tensors alone, such as a normalised weight."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,13 +62,11 @@ class Replay:
         def fetch(ref: Ref) -> Tensor:
             return values[ref.index]
 
-        autocast = torch.is_autocast_enabled("cpu")
-        with torch.autocast("cpu", enabled=False) if autocast else contextlib.nullcontext():
-            for call in self.calls:
-                args = substitute(call.args, Ref, fetch)
-                result = call.function(*args, **substitute(call.kwargs, Ref, fetch))
-                results = [result] if isinstance(result, Tensor) else collect(result)
-                values.update(zip(call.results, results, strict=True))
+        for call in self.calls:
+            args = substitute(call.args, Ref, fetch)
+            result = call.function(*args, **substitute(call.kwargs, Ref, fetch))
+            results = [result] if isinstance(result, Tensor) else collect(result)
+            values.update(zip(call.results, results, strict=True))
         return [values[index] for index in self.wanted]
 
 

@@ -1,7 +1,7 @@
 """Runs a model on symbols to get its layer program."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchops._derivatives import rules_math, rules_shape  # noqa: F401  (they fill RULES)
 from batchops._derivatives.effects import Effects, locate, name_of
+from batchops._derivatives.exact import EXACT
 from batchops._derivatives.program import Program
 from batchops._derivatives.reach import Reach
 from batchops._derivatives.rules import RULES, spellings
@@ -20,7 +21,9 @@ from batchops._derivatives.tape import Replay, collect
 
 _FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_cuda")
 _DESCRIBES = {function for name in _FACTS for function in spellings(name)}
+_CHANGES = (Tensor.requires_grad_, Tensor.register_hook, Tensor.backward, Tensor.detach_)
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+Operands = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
 @dataclass
@@ -28,6 +31,19 @@ class Traced:
     program: Program
     replay: Replay  # gives the program's extra inputs, then its parameters
     trace: Trace
+
+    def operands(self) -> Operands:
+        """A function from a call's inputs and the model's tensors to those of the program."""
+        replay, contexts, dtype = self.replay, len(self.trace.contexts), self.trace.dtype
+
+        def operands(
+            inputs: Sequence[Tensor], tensors: Sequence[Tensor]
+        ) -> tuple[list[Tensor], list[Tensor]]:
+            values = replay(tensors)
+            converted = [x if x.dtype is dtype else x.to(dtype) for x in inputs]
+            return converted + values[:contexts], values[contexts:]
+
+        return operands
 
 
 class _Tracer(TorchFunctionMode):
@@ -66,11 +82,10 @@ class _Tracer(TorchFunctionMode):
     def _apply_to_constants(
         self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
     ) -> Any:
-        if name_of(func) in ("set", "requires_grad", "register_hook", "backward"):
-            if func not in spellings("requires_grad"):
-                raise Unfusable("it changes a tensor")
+        if func in _CHANGES or getattr(func, "__name__", "") == "__set__":
+            raise Unfusable("it changes a tensor")
         self.trace.described += tensors
-        result = self.trace.tape.run(func, *args, **kwargs)
+        result = self.trace.tape.run(EXACT.get(func, func), *args, **kwargs)
         if self.effects.writes:
             raise Unfusable("it writes to a tensor that does not depend on the inputs")
         if self.effects.reads_values or (

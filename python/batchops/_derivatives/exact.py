@@ -1,0 +1,74 @@
+"""Plain forms of the torch ops whose higher derivatives are wrong or missing in torch.
+
+The fused normalisations treat their saved statistics as constants from the second forward-mode
+derivative, or the third reverse-mode one, which is what training on a Laplacian takes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+
+def _normalise(
+    x: Tensor, dims: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = wide - wide.mean(dims, keepdim=True)
+    y = centred * ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def _layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    return _normalise(input, tuple(range(-len(normalized_shape), 0)), weight, bias, eps)
+
+
+def _instance_norm(input: Tensor, **options: Any) -> Tensor:
+    if not options["use_input_stats"]:
+        return functional.instance_norm(input, **options)
+    shape = (-1, *[1] * (input.ndim - 2))
+    weight, bias = (t if t is None else t.view(shape) for t in (options["weight"], options["bias"]))
+    return _normalise(input, tuple(range(2, input.ndim)), weight, bias, options["eps"])
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
+    squares = v.to(torch.promote_types(v.dtype, torch.float32)).square()
+    return (v * (g * (squares.sum(others, keepdim=True) if others else squares).rsqrt())).to(
+        v.dtype
+    )
+
+
+def _with_plain_attention(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with sdpa_kernel(SDPBackend.MATH):
+            return function(*args, **kwargs)
+
+    return call
+
+
+_ATTENTION = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
+EXACT: dict[object, Callable[..., Any]] = {
+    functional.layer_norm: _layer_norm,
+    torch.layer_norm: _layer_norm,
+    functional.instance_norm: _instance_norm,
+    torch._weight_norm: _weight_norm,
+    **{function: _with_plain_attention(function) for function in _ATTENTION},
+}
+
+
+class ExactOps(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return EXACT.get(func, func)(*args, **kwargs or {})

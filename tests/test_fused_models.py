@@ -1,0 +1,259 @@
+"""Models, written as people write them, that must run fused and agree with autograd."""
+
+import functools
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import batchops
+from model_checks import Net, around, assert_close, assert_matches, by_autograd, chain, points
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+
+ACTIVATIONS = [
+    *(nn.Tanh(), nn.Sigmoid(), nn.Softplus(), nn.Softplus(3, 1), nn.SiLU(), nn.GELU()),
+    *(nn.GELU("tanh"), nn.ReLU(), nn.LeakyReLU(0.2), nn.ELU(0.7), nn.SELU(), nn.CELU(0.5)),
+    *(nn.Mish(), nn.Identity(), nn.Dropout(0.5).eval(), nn.Dropout(0.0)),
+    *(torch.tanh, F.tanh, torch.sin, torch.cos, F.relu, F.silu, torch.special.expit, torch.abs),
+    lambda h: torch.sin(3 * h),
+    lambda h: (h * math.pi).cos(),
+    lambda h: h * h.sigmoid(),
+    lambda h: torch.exp(-(h**2) / 2),
+]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def assert_fused(model, *inputs, **options):
+    explanation = batchops.explain(model, *inputs)
+    assert explanation.fused and explanation.reread is None, explanation
+    assert_matches(model, *inputs, **options)
+
+
+def parameter(*shape):
+    return nn.Parameter(torch.rand(shape) + 0.5)
+
+
+def in_place(self, h):
+    g = h * 2
+    g += 1
+    g[:, :2] *= 3
+    g[:, 5] = h[:, 0]
+    g[:, 4:5] = 0.5
+    return F.relu(g.sub_(0.3), inplace=True) + g
+
+
+def fill_zeros(self, h):
+    out = torch.zeros_like(h)
+    out[..., 0] = h[..., 1]
+    out[..., 1:3] = -torch.sin(h[..., :2])
+    return out
+
+
+def running_norm():
+    norm = nn.BatchNorm1d(6)
+    norm(torch.randn(8, 6) * 2 + 1)
+    return norm.eval()
+
+
+MIDDLES = {
+    "shift and scale": lambda s, h: (1 - 2 * h) / 3 - 0.5 + np.float64(2) * -h,
+    "bounds": lambda s, h: 2 * (h - s.low) / (s.high - s.low) - 1,
+    "tensor first": lambda s, h: s.low - s.slope * h + torch.sub(s.high, h, alpha=2),
+    "learnable slope": lambda s, h: torch.sin(10 * s.slope * h) + h / s.vector.exp(),
+    "powers": lambda s, h: h**2 + h.pow(3) - torch.square(h) * h**5.0,
+    "matrix": lambda s, h: h @ s.matrix + s.vector + torch.mm(h, s.matrix.T),
+    "addmm": lambda s, h: torch.addmm(s.vector, h, s.matrix),
+    "vector product": lambda s, h: (h @ s.vector)[:, None] * h,
+    "masked weights": lambda s, h: F.linear(h, s.matrix.tril() * s.slope, s.vector[:1]),
+    "fourier": lambda s, h: torch.cat([f(2 * np.pi * h @ s.matrix[:, :3]) for f in s.waves], -1),
+    "bands": lambda s, h: (h[..., :2, None] * 2.0 ** torch.arange(3)).sin().flatten(-2),
+    "slices": lambda s, h: torch.cat([h[:, 0:1] * h[:, 1:], h[..., 0].unsqueeze(-1)], dim=1),
+    "lists": lambda s, h: h[:, [5, 0, 0, 1, -2, 3]] + h[:, s.order] + h.index_select(1, s.order),
+    "unbind and stack": lambda s, h: torch.stack([a * h[:, 0] for a in h.unbind(-1)], 1),
+    "split": lambda s, h: torch.hstack([*h.split([1, 5], 1)[::-1]]) * torch.cat(h.split(4, 1), 1),
+    "gate": lambda s, h: torch.mul(*h.chunk(2, dim=-1)).repeat(1, 2),
+    "column_stack": lambda s, h: torch.column_stack([h[:, 5], h.narrow(1, 0, 5)]),
+    "views": lambda s, h: h.view(h.size(0), 2, -1).transpose(1, 2).reshape(-1, 6).flip(1),
+    "squeeze": lambda s, h: h.unsqueeze(1).squeeze(1).roll(2, 1) * h[:, :1].squeeze()[:, None],
+    "sums": lambda s, h: h - h.mean(1, keepdim=True) + (h * h).sum(axis=-1)[:, None],
+    "constant column": lambda s, h: torch.cat([h[:, 1:], torch.ones_like(h[:, :1]) * s.slope], 1),
+    "new column": lambda s, h: torch.cat([h[:, 1:], h.new_ones(h.shape[0], 1)], 1),
+    "expanded code": lambda s, h: torch.cat([h[:, 2:], s.vector[:2].expand(len(h), -1)], 1),
+    "conversions": lambda s, h: h.to(s.low).double().contiguous() * s.order.type_as(h).to(h.device),
+    "new tensor": lambda s, h: h * torch.tensor([1.0, 2, 3, 4, 5, 6]) + torch.tensor(2),
+    "new module": lambda s, h: nn.Softplus(2)(nn.Flatten()(h)),
+    "batch norm in eval mode": lambda s, h: s.norm(h),
+    "in place": in_place,
+    "fill zeros": fill_zeros,
+}
+
+
+@pytest.mark.parametrize("name", MIDDLES)
+def test_ways_of_writing_a_layer(name):
+    model = around(
+        MIDDLES[name],
+        slope=parameter(),
+        vector=parameter(6),
+        matrix=parameter(6, 6),
+        low=-torch.rand(6).double(),
+        high=torch.rand(1, 6).double(),
+        order=torch.randperm(6),
+        waves=(torch.sin, torch.cos),
+        norm=running_norm(),
+    )
+    for batch in (5, 6, 2):
+        assert_fused(model, points(batch, 3))
+
+
+@pytest.mark.parametrize("index", range(len(ACTIVATIONS)))
+def test_activations(index):
+    assert_fused(around(lambda s, h: s.act(2 * h), act=ACTIVATIONS[index]), points(7, 3))
+
+
+class RandomNet(nn.Module):
+    """A random graph of layers over several inputs."""
+
+    def __init__(self, seed):
+        super().__init__()
+        choose = random.Random(seed)
+        self.inputs = [choose.randint(1, 2) for _ in range(choose.randint(1, 2))]
+        self.layers, self.steps, widths = nn.ModuleList(), [], list(self.inputs)
+        for _ in range(choose.randint(2, 9)):
+            kind = choose.choice(
+                ["linear", "linear", "activate", "cat", "add", "multiply", "again"]
+            )
+            other = choose.randrange(len(widths))
+            source, width = widths[-1], choose.choice([1, 3, 8, 17])
+            if kind in ("add", "multiply"):
+                source, width = widths[other], choose.choice([1, widths[-1]])
+            layer = nn.Linear(source, source if kind == "again" else width, choose.random() < 0.7)
+            norm = [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm, *[None] * 6]
+            wrap = choose.choice(norm)
+            self.layers.append(wrap(layer) if wrap else nn.Sequential(layer))
+            self.steps.append((kind, other, choose.choice(ACTIVATIONS)))
+            widths.append(
+                {"linear": width, "cat": widths[-1] + widths[other]}.get(kind, widths[-1])
+            )
+        self.head = nn.Linear(widths[-1], choose.randint(1, 3))
+        self.double()
+
+    def forward(self, *inputs):
+        values = list(inputs)
+        for layer, (kind, other, activation) in zip(self.layers, self.steps, strict=True):
+            h = values[-1]
+            if kind == "linear":
+                h = activation(layer(h))
+            elif kind == "activate":
+                h = activation(h)
+            elif kind == "again":
+                h = layer(activation(layer(h)))
+            elif kind == "cat":
+                h = torch.cat([h, values[other]], -1)
+            else:
+                h = h + layer(values[other]) if kind == "add" else h * layer(values[other])
+            values.append(h)
+        return self.head(values[-1])
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_models(seed):
+    model = RandomNet(seed)
+    batch = [(5,), (1,), (), (2, 3), (19,)][seed % 5]
+    assert_fused(model, *[points(*batch, width) for width in model.inputs])
+
+
+class Trainer:
+    def __init__(self):
+        self.net, self.scale = chain(2, 8, 2), 0.5
+
+    def fields(self, x, t):
+        u, v = self.net(torch.cat([x, t], 1)).unbind(1)
+        return x[:, 0] * (1 - x[:, 0]) * u, self.scale * v
+
+
+def test_callables():
+    net, trainer, x = chain(3, 8, 2), Trainer(), points(4, 3)
+    weights = {name: (2 * p).detach().requires_grad_() for name, p in net.named_parameters()}
+    assert_fused(lambda t: net(t), x, parameters=list(net.parameters()))
+    assert_fused(net.forward, x)
+    assert_fused(lambda t: t, x)
+    assert_fused(lambda t: net(t).view(-1, 2, 1), x)
+    assert_fused(trainer.fields, points(4, 1), points(4, 1))
+    assert_fused(functools.partial(lambda k, t, shift: net(k * t + shift), 2, shift=1), x)
+    assert_fused(
+        lambda t: torch.func.functional_call(net, weights, (t,)), x, parameters=weights.values()
+    )
+
+
+@pytest.mark.parametrize("batch", [(1,), (4,), (2, 3)])
+def test_reshapes_of_the_batch(batch):
+    net, x = chain(3, 8, 1), points(*batch, 3)
+    assert_fused(lambda t: net(t).squeeze(), x)
+    assert_fused(lambda t: net(t.reshape(-1, 3)).reshape(*t.shape[:-1], 1), x)
+
+
+def test_tensors_with_a_row_for_each_sample_are_held_constant():
+    net, time = chain(4, 8, 3), points(5, 1).requires_grad_()
+    weight = points(5).requires_grad_()
+    assert_fused(
+        lambda x: net(torch.cat([x, time], 1)) * weight[:, None],
+        points(5, 3),
+        parameters=[time, weight],
+    )
+
+
+def test_mlp_of_plain_tensors():
+    weights = [points(5, 3).requires_grad_(), points(2, 5).requires_grad_()]
+    bias = points(5).requires_grad_()
+    assert_fused(
+        batchops.MLP(weights, [bias, None], "silu"),
+        points(4, 3),
+        parameters=[*weights, bias],
+        reference=lambda x: F.silu(x @ weights[0].T + bias) @ weights[1].T,
+    )
+
+
+def test_second_order_in_normalised_weights():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 3).double())
+    x, names = points(2, 2), [name for name, _ in layer.named_parameters()]
+
+    def laplacian(*weights):
+        swapped = dict(zip(names, weights, strict=True))
+        return batchops.laplacian(lambda t: torch.func.functional_call(layer, swapped, t).sin(), x)
+
+    assert torch.autograd.gradgradcheck(laplacian, list(layer.parameters()))
+
+
+def test_chosen_columns_of_several_inputs():
+    net = Net(lambda s, x, t: s.net(torch.cat([x, t], -1)), net=chain(3, 8, 4))
+    x, t = points(5, 2), points(5, 1)
+    value, jacobian, hessian = by_autograd(net, x, t)
+    for model in (net, lambda x, t: net(x, t).erf().erfinv()):
+        assert_close(batchops.jacobian(model, x, t, wrt=-1), jacobian[..., 2:])
+        assert_close(
+            batchops.hessian(model, x, t, wrt=[2, 0]), hessian[..., [2, 0], :][..., [2, 0]]
+        )
+        assert_close(
+            batchops.divergence(model, x, t, wrt=slice(2), outputs=torch.tensor([3, 1])),
+            jacobian[:, 3, 0] + jacobian[:, 1, 1],
+        )
+        found = batchops.derivatives(model, x, t, outputs=np.array([1]), wrt=range(1, 3))
+        assert_close(found.value, value[:, 1:2])
+        assert_close(found.hessian_diagonal, hessian.diagonal(0, -2, -1)[:, 1:2, 1:])
+        assert found.hessian is None
+
+
+def test_explain_lists_the_layers():
+    text = str(batchops.explain(around(lambda s, h: torch.sin(30 * h)), points(4, 3)))
+    steps = [line.split("=")[1].split("width")[0].strip() for line in text.splitlines()[1:]]
+    assert text.startswith("fused")
+    assert steps == ["input 0", "linear(%0)", "sin(%1, 30)", "tanh(%2)", "linear(%3)"]
