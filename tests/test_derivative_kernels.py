@@ -55,6 +55,7 @@ def test_plain_torch_path_on_random_programs(seed):
         pytest.param((1, 20, 20, 400), 100, ["value", "jacobian"], id="wide output"),
         pytest.param((12, 64, 64, 8), 1, ["value", "jacobian", "hessian"], id="features in lanes"),
         pytest.param((40, 33, 33, 1), 35, ["hessian"], id="forward over reverse"),
+        pytest.param((4, 50, 70, 70, 2), 35, ["hessian", "laplacian"], id="from adjoints"),
         pytest.param((70, 130, 70), 19, ["divergence"], id="many directions"),
         pytest.param((60, 150, 150, 1), 70, ["laplacian"], id="small tiles"),
         pytest.param((2, 9, 9, 1), 40_001, ["laplacian"], id="threads and double totals"),

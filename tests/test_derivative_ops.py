@@ -245,7 +245,7 @@ def without_storage(tensor):
         (lambda t, x, p: (t, x, p[:-1]), "parameters: the program reads number 5"),
         (lambda t, x, p: (t, x, [p[0].T, *p[1:]]), r"parameters\[0\] must have shape \[4, 2\]"),
         (lambda t, x, p: (t, x, [p[0].float(), *p[1:]]), r"parameters\[0\] must have the dtype"),
-        (lambda t, x, p: (t, x, [without_storage(p[0]), *p[1:]]), "no storage|not allocated"),
+        (lambda t, x, p: (t, x, [without_storage(p[0]), *p[1:]]), "no memory behind it"),
         (lambda t, x, p: (t, [x[0].long()], [each.long() for each in p]), "must be float16"),
         (lambda t, x, p: ("", x, p), "program: expected"),
         (lambda t, x, p: (t.replace("value", "volume"), x, p), "expected a quantity"),

@@ -57,7 +57,7 @@ struct Activations {
                   slope * (T(1) - T(6) * slope)};
   }
 
-  static BATCHOPS_INLINE Jet<V> sigmoid(V x) { return sigmoid(x, E::exp(-M::abs(x))); }
+  static BATCHOPS_INLINE Jet<V> sigmoid(V x) { return sigmoid(x, E::decay(-M::abs(x))); }
 
   // A sinusoid of frequency `a`, from its value and its value a quarter turn later.
   static BATCHOPS_INLINE Jet<V> wave(V now, V later, T a) {
@@ -76,7 +76,7 @@ struct Activations {
 
   static BATCHOPS_INLINE Jet<V> softplus(V x, T beta, T threshold) {
     const V z = beta * x;
-    const V small = E::exp(-M::abs(z));
+    const V small = E::decay(-M::abs(z));
     const V value = (E::at_least(z, T(0)) + E::log1p(small)) / beta;
     const Jet<V> gate = sigmoid(z, small);
     return Jet<V>{z > threshold ? x : value, z > threshold ? E::all(T(1)) : gate.value,
@@ -99,7 +99,7 @@ struct Activations {
 
   static BATCHOPS_INLINE Jet<V> gelu(V x) {
     const V z = within(x, T(40));
-    const V bell = E::exp(T(-0.5) * z * z);
+    const V bell = E::decay(T(-0.5) * z * z);
     const V density = T(0.3989422804014327) * bell;
     return gated(x, z,
                  Jet<V>{E::normal_cdf(z, bell), density, -z * density, (z * z - T(1)) * density});
@@ -128,7 +128,7 @@ struct Activations {
 
   static BATCHOPS_INLINE Jet<V> elu(V x, T alpha, T scale) {
     const V negative = E::at_most(x, T(0));
-    const V tail = alpha * scale * E::exp(negative);
+    const V tail = alpha * scale * E::decay(negative);
     const V curvature = x >= T(0) ? V() : tail;
     return Jet<V>{x > T(0) ? scale * x : alpha * scale * E::expm1(negative),
                   x > T(0) ? E::all(scale) : tail, curvature, curvature};

@@ -7,6 +7,7 @@
 //   power_of_two(n)    2^n, for an integer n whose result is a normal number
 //   sin_cos(x)         a SinCos<Value>
 //
+// Out of their ranges, round and power_of_two may return anything: such results are discarded.
 // The polynomials are Chebyshev fits on the ranges stated. NaN passes through every function.
 #pragma once
 
@@ -122,12 +123,18 @@ struct Elementary {
     return Split{n, r + r * r * Series<T>::exponential(r)};
   }
 
-  // Results too small to be normal numbers become zero, since some CPUs crawl on them.
+  // For x <= 0. Results too small to be normal numbers become zero, since some CPUs crawl on them.
+  static BATCHOPS_INLINE V decay(V x) {
+    const Split e = split_exp(x);
+    const V power = M::power_of_two(e.exponent);
+    return x < Series<T>::exp_underflow() ? V() : power * e.fraction + power;
+  }
+
   static BATCHOPS_INLINE V exp(V x) {
-    const T lowest = Series<T>::exp_underflow();
-    const Split e = split_exp(at_most(at_least(x, lowest), Series<T>::exp_overflow()));
+    // The largest results would need a power of two that overflows.
+    const Split e = split_exp(at_most(x, Series<T>::exp_overflow()));
     const V result = M::power_of_two(e.exponent - T(1)) * (T(2) + T(2) * e.fraction);
-    return x < lowest ? V() : result;
+    return x < Series<T>::exp_underflow() ? V() : result;
   }
 
   // For x <= 0.
@@ -144,14 +151,14 @@ struct Elementary {
   }
 
   static BATCHOPS_INLINE V tanh(V x) {
-    const V size = at_most(M::abs(x), T(20));
+    const V size = M::abs(x);
     const Split e = split_exp(size + size);
     const V power = M::power_of_two(e.exponent);
     const V far = T(1) - T(2) / (power * e.fraction + (power + T(1)));
     // Near zero that difference would cancel.
     const V square = size * size;
     const V near = size + size * square * Series<T>::hyperbolic(square);
-    return M::copy_sign(size < T(0.9) ? near : far, x);
+    return M::copy_sign(size < T(0.9) ? near : size > T(20) ? all(T(1)) : far, x);
   }
 
   // P(normal < x) for finite x, given bell = exp(-x^2 / 2).

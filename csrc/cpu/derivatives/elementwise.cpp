@@ -1,3 +1,9 @@
+// An activation is one long chain of dependent operations. Interleaving the chains of several
+// vectors fills the pipeline, and on x86 GCC does that only when asked.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include "cpu/derivatives/elementwise.h"
 
 #include <utility>
@@ -11,21 +17,40 @@ namespace {
 using derivatives::kOrders;
 using derivatives::Term;
 
-template <typename T, Function F, bool Curved>
-void activate_with(T a, T b, const T* source, std::array<T*, kOrders> targets, int64_t length) {
-  for (int64_t i = 0; i < length; i += kLanes<T>) {
-    const auto jet = Activations<VectorMath<T>>::evaluate(F, load<Vec<T>>(source + i), a, b);
-    if (targets[0]) store(targets[0] + i, jet.value);
-    if (targets[1]) store(targets[1] + i, jet.first);
-    if (Curved && targets[2]) store(targets[2] + i, jet.second);
-    if (Curved && targets[3]) store(targets[3] + i, jet.third);
+// Activates `Count` vectors, starting at element `at`, up to derivative `Orders - 1`.
+template <typename T, Function F, int Orders, int Count>
+BATCHOPS_INLINE void activate_vectors(T a, T b, const T* source,
+                                      const std::array<T*, kOrders>& targets, int64_t at) {
+  Jet<Vec<T>> jets[Count];
+#pragma GCC unroll 4
+  for (int i = 0; i < Count; ++i) {
+    jets[i] =
+        Activations<VectorMath<T>>::evaluate(F, load<Vec<T>>(source + at + i * kLanes<T>), a, b);
   }
+#pragma GCC unroll 4
+  for (int i = 0; i < Count; ++i) {
+    const Vec<T> orders[] = {jets[i].value, jets[i].first, jets[i].second, jets[i].third};
+#pragma GCC unroll 4
+    for (int order = 0; order < Orders; ++order) {
+      if (targets[order]) store(targets[order] + at + i * kLanes<T>, orders[order]);
+    }
+  }
+}
+
+template <typename T, Function F, int Orders>
+void activate_with(T a, T b, const T* source, std::array<T*, kOrders> targets, int64_t length) {
+  constexpr int kBlock = 4;
+  int64_t at = 0;
+  for (; at + kBlock * kLanes<T> <= length; at += kBlock * kLanes<T>) {
+    activate_vectors<T, F, Orders, kBlock>(a, b, source, targets, at);
+  }
+  for (; at < length; at += kLanes<T>) activate_vectors<T, F, Orders, 1>(a, b, source, targets, at);
 }
 
 // One loop for each function, with and without the orders above the first.
 template <typename T, size_t... Index>
 constexpr auto activation_loops(std::index_sequence<Index...>) {
-  return std::array{&activate_with<T, Function(Index / 2), Index % 2>...};
+  return std::array{&activate_with < T, Function(Index / 2), Index % 2 ? kOrders : 2 > ...};
 }
 
 // Sums `Count` vectors, starting at element `at`.

@@ -18,24 +18,27 @@ class FeatureLanes : public Tile<T> {
   using Tile<T>::items;
   using Tile<T>::samples;
   using Tile<T>::slots;
+  using Tile<T>::workspace;
 
   static constexpr int64_t kGroupSamples = 1;
-  static int64_t group_length(int64_t width) { return round_up(width, L); }
+  static int64_t group_length(int64_t width) { return (width + L - 1) & -L; }
 
   FeatureLanes(const Plan& plan, const Batch<T>& batch, int64_t groups)
       : Tile<T>(plan, batch, groups, group_length) {}
 
   void add_rows(const Table& table, const T* rows) {
-    for (int64_t sample = 0; sample < samples; ++sample) {
-      for (const Place place : table) {
-        if (place.slot != kNone) *at(place, sample) += *rows;
-        ++rows;
+    for (const Place place : table) {
+      for (int64_t sample = 0; sample < samples && place.slot != kNone; ++sample) {
+        *at(place, sample) += rows[sample * table.size()];
       }
+      ++rows;
     }
   }
 
   void write_rows(const Table& table, T* rows) const {
-    for (int64_t sample = 0; sample < samples; ++sample) {
+    for (const Place place : table)
+      *rows++ = place.slot == kNone ? 0 : slots[place.slot][place.feature];
+    for (int64_t sample = 1; sample < samples; ++sample) {
       for (const Place place : table) *rows++ = place.slot == kNone ? 0 : *at(place, sample);
     }
   }
@@ -43,23 +46,17 @@ class FeatureLanes : public Tile<T> {
   void product(const Instruction& instruction) {
     const std::span<const Pair> pairs = items(plan.pairs, instruction);
     const Weights<T> w = this->matrix(instruction);
-    const Staged<T> sources = stage_scalars(pairs, &Pair::right, w.columns, sources_);
+    const Staged<T> sources = stage_scalars(pairs, &Pair::right, w.columns, workspace.left);
+    const int64_t count = std::ssize(pairs) * samples;
     const int64_t step = group_length(w.rows), slot_length = samples * step;
-    T* const results =
-        pairs.size() == 1 ? slots[pairs[0].left] : results_.take(pairs.size() * slot_length);
-
-    const bool in_place = w.row_step == 1 && w.rows % L == 0;
-    T* const packed = packed_.take(in_place ? 0 : kPanelColumns * w.columns * L);
-    const Matmul<T> matmul{
-        std::ssize(pairs) * samples,  w.columns, sources.data, sources.sample_step, 1,
-        in_place ? w.column_step : L, step};
-    int64_t next_row = 0;
-    multiply(matmul, step / L, [&](int place) {
-      const int64_t row = std::exchange(next_row, next_row + L);
-      if (in_place) return Column<T>{w.data + row, results + row};
-      pack(w, row, packed + place * w.columns * L);
-      return Column<T>{packed + place * w.columns * L, results + row};
-    });
+    T* const results = workspace.results.take(count * step);
+    if (count <= 2 && !instruction.matrix.transposed && w.columns >= L) {
+      for (int64_t i = 0; i < count; ++i) {
+        multiply_by_dots(w, sources.data + i * sources.sample_step, results + i * step);
+      }
+    } else {
+      multiply_by_panels(w, sources, count, results);
+    }
 
     for (int64_t row = 0; row < w.rows && instruction.biased > 0; row += L) {
       T bias[L];
@@ -68,8 +65,13 @@ class FeatureLanes : public Tile<T> {
         store(results + i * step + row, load<V>(results + i * step + row) + load<V>(bias));
       }
     }
-    for (size_t i = 0; i < pairs.size() && pairs.size() > 1; ++i) {
-      std::copy_n(results + i * slot_length, slot_length, slots[pairs[i].left]);
+    const T* from = results;
+    for (const Pair pair : pairs) {
+      T* const to = slots[pair.left];
+      for (int64_t i = 0; i < slot_length; i += L, from += L) {
+        const V value = load<V>(from);
+        store(to + i, pair.gain == kNone ? value : value * load<V>(slots[pair.gain] + i));
+      }
     }
   }
 
@@ -99,6 +101,49 @@ class FeatureLanes : public Tile<T> {
   }
 
  private:
+  // For one or two sources, transposing the dot products is cheaper than transposing the weights.
+  void multiply_by_dots(Weights<T> w, const T* source, T* result) {
+    if (w.column_step != 1) {
+      T* const copy = workspace.right.take(w.rows * w.columns);
+      for (int64_t i = 0; i < w.rows; ++i) {
+        for (int64_t k = 0; k < w.columns; ++k) {
+          copy[i * w.columns + k] = w.data[i * w.row_step + k * w.column_step];
+        }
+      }
+      w = {copy, w.rows, w.columns, w.columns, 1};
+    }
+    for (int64_t row = 0; row < w.rows; row += L) {
+      const int height = lanes_from<T>(row, w.rows);
+      V dots[L] = {}, sums{};
+      for (int64_t k = 0; k < w.columns; k += L) {
+        const int width = lanes_from<T>(k, w.columns);
+        const V x = load_first(source + k, width);
+        const T* const corner = w.data + row * w.row_step + k;
+#pragma GCC unroll 16
+        for (int i = 0; i < L; ++i) {
+          if (i < height) dots[i] += load_first(corner + i * w.row_step, width) * x;
+        }
+      }
+      transpose<T>(L, L, [&](int i) { return dots[i]; }, [&](int, V part) { sums += part; });
+      store(result + row, sums);
+    }
+  }
+
+  void multiply_by_panels(const Weights<T> w, Staged<T> sources, int64_t count, T* results) {
+    const bool in_place = w.row_step == 1 && w.rows % L == 0;
+    T* const packed = workspace.right.take(in_place ? 0 : kPanelColumns * w.columns * L);
+    const int64_t step = group_length(w.rows);
+    const Matmul<T> matmul{
+        count, w.columns, sources.data, sources.sample_step, 1, in_place ? w.column_step : L, step};
+    int64_t next_row = 0;
+    multiply(matmul, step / L, [&](int place) {
+      const int64_t row = std::exchange(next_row, next_row + L);
+      if (in_place) return Column<T>{w.data + row, results + row};
+      pack(w, row, packed + place * w.columns * L);
+      return Column<T>{packed + place * w.columns * L, results + row};
+    });
+  }
+
   // Writes one vector for each column of `w`, holding its rows from `row` on.
   static void pack(const Weights<T> w, int64_t row, T* to) {
     const int height = lanes_from<T>(row, w.rows);
@@ -121,8 +166,6 @@ class FeatureLanes : public Tile<T> {
       }
     }
   }
-
-  Spare<T> sources_, results_, packed_;
 };
 
 }  // namespace batchops::cpu

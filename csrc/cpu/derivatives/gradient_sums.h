@@ -35,8 +35,8 @@ class GradientSums {
     const size_t at_once = ceil_div(kDepth, tile.samples);
     for (size_t done = 0; done < pairs.size(); done += at_once) {
       const auto some = pairs.subspan(done, std::min(at_once, pairs.size() - done));
-      const Staged<T> a = tile.stage_scalars(some, row_side, rows, scalars_);
-      const Staged<T> b = tile.stage_vectors(some, column_side, columns, vectors_);
+      const Staged<T> a = tile.stage_scalars(some, row_side, rows, tile.workspace.left);
+      const Staged<T> b = tile.stage_vectors(some, column_side, columns, tile.workspace.right);
       const Matmul<T> matmul{rows,          std::ssize(some) * tile.samples,
                              a.data,        a.item_step,
                              a.sample_step, b.sample_step,
@@ -88,7 +88,6 @@ class GradientSums {
   int64_t length_ = 0, tiles_ = 0;
   Scratch<T> sums_{0};
   std::vector<double> totals_;
-  Spare<T> scalars_, vectors_;
 };
 
 }  // namespace batchops::cpu

@@ -20,7 +20,7 @@ class Interpreter {
     tile.clear_loaded_slots();
     for (size_t i = 0; i < plan_.loads.size(); ++i) {
       const Rows<T>& rows = batch_.loads[i];
-      T* const dense = dense_rows(rows, first, count, staging_);
+      T* const dense = dense_rows(rows, first, count, tile.workspace.rows);
       if (rows.copy) rows.copy(first, count, dense);
       tile.add_rows(plan_.loads[i], dense);
     }
@@ -33,7 +33,7 @@ class Interpreter {
     }
     for (size_t i = 0; i < plan_.stores.size(); ++i) {
       const Rows<T>& rows = batch_.stores[i];
-      T* const dense = dense_rows(rows, first, count, staging_);
+      T* const dense = dense_rows(rows, first, count, tile.workspace.rows);
       tile.write_rows(plan_.stores[i], dense);
       if (rows.copy) rows.copy(first, count, dense);
     }
@@ -73,7 +73,6 @@ class Interpreter {
 
   const Plan& plan_;
   const Batch<T>& batch_;
-  Spare<T> staging_;
 };
 
 // How many threads repay their start on this much work, counted in vector multiply-adds.

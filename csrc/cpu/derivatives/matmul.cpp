@@ -26,6 +26,13 @@ BATCHOPS_INLINE void multiply_block(const Matmul<T>& m, const Column<T>* columns
       BATCHOPS_UNROLLED for (int j = 0; j < Columns; ++j) sums[i][j] += bias;
     }
   }
+  if (columns[0].gain) {
+    BATCHOPS_UNROLLED for (int i = 0; i < Rows; ++i) {
+      BATCHOPS_UNROLLED for (int j = 0; j < Columns; ++j) {
+        sums[i][j] *= load<Vec<T>>(columns[j].gain + (row + i) * m.c_row_step);
+      }
+    }
+  }
   if (m.accumulate) {
     BATCHOPS_UNROLLED for (int i = 0; i < Rows; ++i) {
       BATCHOPS_UNROLLED for (int j = 0; j < Columns; ++j) sums[i][j] += load<Vec<T>>(c(i, j));

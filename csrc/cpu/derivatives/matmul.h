@@ -34,6 +34,7 @@ template <typename T>
 struct Column {
   const T* b;
   T* c;
+  const T* gain = nullptr;  // laid out as C, which it scales; all columns have one, or none
 };
 
 // `count` is at most kPanelColumns.

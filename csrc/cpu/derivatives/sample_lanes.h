@@ -58,8 +58,9 @@ class SampleLanes : public Tile<T> {
     const Pair* pair = items(plan.pairs, instruction).data();
     int64_t group = 0;
     const auto next = [&](int) {
-      const Column<T> column{slots[pair->right] + group * w.columns * L,
-                             slots[pair->left] + group * w.rows * L};
+      const int64_t offset = group * w.rows * L;
+      const Column<T> column{slots[pair->right] + group * w.columns * L, slots[pair->left] + offset,
+                             pair->gain == kNone ? nullptr : slots[pair->gain] + offset};
       if (++group == groups) group = 0, ++pair;
       return column;
     };

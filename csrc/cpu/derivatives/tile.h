@@ -36,9 +36,27 @@ class Spare {
     return memory_.data();
   }
 
+  void release_if_large() {
+    constexpr size_t kMostBytesKept = 2 << 20;
+    if (capacity_ * sizeof(T) > kMostBytesKept) *this = {};
+  }
+
  private:
   Scratch<T> memory_{0};
   int64_t capacity_ = 0;
+};
+
+// Each thread keeps this between calls. Freeing it would let malloc hand the pages back to the
+// system, and touching fresh ones takes longer than a small call does.
+template <typename T>
+struct Workspace {
+  Spare<T> slots, rows, left, right, results;
+  std::vector<T*> slot_addresses;
+
+  static Workspace& of_this_thread() {
+    thread_local Workspace workspace;
+    return workspace;
+  }
 };
 
 // Item i of sample k is at data[i * item_step + k * sample_step].
@@ -55,13 +73,20 @@ struct Tile {
       : plan(plan), batch(batch) {
     int64_t length = 0;
     for (const int width : plan.slot_widths) length += groups * group_length(width);
-    T* next = memory.take(length);
-    slots.reserve(plan.slot_widths.size() + 1);
+    T* next = workspace.slots.take(length);
+    slots.clear();
     for (const int width : plan.slot_widths) {
       slots.push_back(next);
       next += groups * group_length(width);
     }
     slots.push_back(next);
+  }
+
+  ~Tile() {
+    Workspace<T>& w = workspace;
+    for (Spare<T>* spare : {&w.slots, &w.rows, &w.left, &w.right, &w.results}) {
+      spare->release_if_large();
+    }
   }
 
   void clear_loaded_slots() { std::fill(slots[0], slots[plan.loaded_slots], T(0)); }
@@ -72,6 +97,8 @@ struct Tile {
   }
 
   Weights<T> matrix(const Instruction& of) const {
+    static constexpr T kOne = 1;
+    if (of.matrix.parameter == derivatives::kOnes) return {&kOne, of.width, of.depth, 0, 0};
     Weights<T> w = batch.parameters[of.matrix.parameter];
     if (of.matrix.transposed) std::swap(w.row_step, w.column_step);
     w.data += of.matrix.row * w.row_step + of.matrix.column * w.column_step;
@@ -85,8 +112,8 @@ struct Tile {
 
   const Plan& plan;
   const Batch<T>& batch;
-  Spare<T> memory;
-  std::vector<T*> slots;
+  Workspace<T>& workspace = Workspace<T>::of_this_thread();
+  std::vector<T*>& slots = workspace.slot_addresses;
   int64_t samples = 0, groups = 0;  // in use now
 };
 

@@ -48,20 +48,20 @@ BATCHOPS_INLINE int lanes_from(int64_t first, int64_t total) {
 }
 
 // Exchanges the odd runs of `Run` lanes in `low` with the even runs in `high`.
-template <int Run, typename V, int... Lane>
-BATCHOPS_INLINE void exchange_runs(V& low, V& high, std::integer_sequence<int, Lane...>) {
-  constexpr int kCount = sizeof...(Lane);
-  const V evens = __builtin_shufflevector(low, high, (Lane & Run ? kCount + Lane - Run : Lane)...);
-  high = __builtin_shufflevector(low, high, (Lane & Run ? kCount + Lane : Lane + Run)...);
-  low = evens;
-}
+template <int Run, int Lanes>
+struct Exchange {
+  static constexpr int low(int lane) { return lane & Run ? Lanes + lane - Run : lane; }
+  static constexpr int high(int lane) { return lane & Run ? Lanes + lane : lane + Run; }
+};
 
 template <typename T, int Run = kLanes<T> / 2>
 BATCHOPS_INLINE void transpose_square(Vec<T> (&square)[kLanes<T>]) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes<T>; ++i) {
     if (i & Run) continue;
-    exchange_runs<Run>(square[i], square[i | Run], std::make_integer_sequence<int, kLanes<T>>());
+    const Vec<T> low = square[i], high = square[i | Run];
+    square[i] = pick_lanes<Exchange<Run, kLanes<T>>::low>(low, high);
+    square[i | Run] = pick_lanes<Exchange<Run, kLanes<T>>::high>(low, high);
   }
   if constexpr (Run > 1) transpose_square<T, Run / 2>(square);
 }

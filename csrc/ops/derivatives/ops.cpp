@@ -1,9 +1,7 @@
 // The derivative ops: checks the arguments, finds the plan and runs it.
-#include <torch/csrc/stable/library.h>
-
 #include <algorithm>
 
-#include "ops/derivatives/tensors.h"
+#include "ops/derivatives/operands.h"
 #include "plan/derivatives/cache.h"
 
 namespace batchops::derivatives {
@@ -17,8 +15,8 @@ class Call {
   Call(const Tensors& inputs, const Tensors& parameters)
       : inputs_(inputs), parameters_(parameters) {
     require(!inputs.empty(), "inputs must hold at least one tensor");
-    dtype = inputs[0].scalar_type();
-    with_element_type(dtype, [](auto) {});
+    dtype_ = dtype_code(inputs[0]);
+    with_element_type(ScalarType(dtype_), [](auto) {});
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_tensor(inputs[i], "inputs", i);
       const Ints shape = shape_of(inputs[i]);
@@ -36,12 +34,12 @@ class Call {
   }
 
   void check_tensor(const Tensor& tensor, const char* list, size_t index) const {
-    require(tensor.defined() && tensor.is_cpu(), list, "[", index, "] must be a CPU tensor");
-    if (tensor.scalar_type() != dtype) {
-      refuse(list, "[", index, "] must have the dtype of inputs[0], ", toString(dtype),
-             ", but has ", toString(tensor.scalar_type()));
+    require(tensor.defined(), list, "[", index, "] must be a tensor");
+    describe(tensor, list);
+    if (dtype_code(tensor) != dtype_) {
+      refuse(list, "[", index, "] must have the dtype of inputs[0], ", toString(ScalarType(dtype_)),
+             ", but has ", toString(ScalarType(dtype_code(tensor))));
     }
-    require(tensor.const_data_ptr() || tensor.numel() == 0, list, "[", index, "] has no storage");
   }
 
   std::shared_ptr<const Planned> plan(Task task, const std::string& program, Ints chosen) const {
@@ -54,26 +52,12 @@ class Call {
     return shape;
   }
 
-  Tensor allocate(Ints shape) const {
-    std::vector<int64_t> strides(shape.size());
-    uint64_t stride = 1;  // may wrap, in which case torch refuses the shape
-    for (size_t dim = shape.size(); dim-- > 0; stride *= std::max<int64_t>(shape[dim], 1)) {
-      strides[dim] = stride;
-    }
-    int32_t type;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(inputs_[0].get(), &type));
-    AtenTensorHandle handle;
-    if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), type,
-                                 aoti_torch_device_type_cpu(), 0, &handle) != AOTI_TORCH_SUCCESS) {
-      refuse("cannot allocate a result of shape ", shape);
-    }
-    return Tensor(handle);
-  }
+  Tensor allocate(Ints shape) const { return batchops::allocate(shape, dtype_); }
 
   // Calls body(batch, Stored{}) with the inputs and `more_loads` to load, and `stores` to store.
   template <typename Body>
   void run(const Tensors& more_loads, std::span<const Tensor> stores, const Body& body) const {
-    with_element_type(dtype, [&]<typename Stored>(Stored stored) {
+    with_element_type(ScalarType(dtype_), [&]<typename Stored>(Stored stored) {
       cpu::Batch<Computed<Stored>> work;
       work.samples = product_of(batch);
       for (const Tensors* loads : {&inputs_, &more_loads}) {
@@ -93,11 +77,11 @@ class Call {
     });
   }
 
-  ScalarType dtype;
   Ints batch;
 
  private:
   const Tensors &inputs_, &parameters_;
+  int32_t dtype_;
   std::vector<int64_t> input_widths_;
   std::vector<Ints> parameter_shapes_;
 };

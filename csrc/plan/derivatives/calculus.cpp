@@ -51,21 +51,18 @@ int ForwardMode::first(int number, int column) {
   return firsts_[key] = result;
 }
 
-int ForwardMode::second_order_operator(const std::vector<Pair>& pairs) {
-  std::vector<int> key;
-  for (const auto [i, j] : pairs) key.insert(key.end(), {std::min(i, j), std::max(i, j)});
-  const auto [entry, is_new] = operator_numbers_.try_emplace(key, operators_.size());
+int ForwardMode::second_order_operator(std::vector<Link> pairs) {
+  for (auto& [i, j] : pairs) {
+    if (i > j) std::swap(i, j);
+  }
+  const auto [entry, is_new] = operator_numbers_.try_emplace(pairs, operators_.size());
   if (is_new) operators_.push_back(pairs);
   return entry->second;
 }
 
-int ForwardMode::second(int number, int which) {
-  if (number == kNone) return kNone;
-  const int64_t key = memo_key(number, which);
-  if (const auto found = seconds_.find(key); found != seconds_.end()) return found->second;
-  const Node& node = graph_[number];
+std::vector<Term> ForwardMode::curvature(const Node& node, int which) {
   std::vector<Term> terms;
-  for (const auto [i, j] : operators_[which]) {
+  for (const auto& [i, j] : operators_[which]) {
     if (node.op == Op::kActivate) {
       terms.push_back(
           {1, 3, {raise_order(graph_, node, 2), first(node.source, i), first(node.source, j)}});
@@ -80,14 +77,42 @@ int ForwardMode::second(int number, int which) {
       }
     }
   }
+  return terms;
+}
+
+int ForwardMode::second(int number, int which) {
+  if (number == kNone) return kNone;
+  const int64_t key = memo_key(number, which);
+  if (const auto found = seconds_.find(key); found != seconds_.end()) return found->second;
+  const Node& node = graph_[number];
   const auto derive = [&](int operand) { return second(operand, which); };
-  const int result = chain_rule(node, derive, std::move(terms));
+  const int result = chain_rule(node, derive, curvature(node, which));
   return seconds_[key] = result;
 }
 
-Pullback ReverseMode::pull_back(const std::vector<Pair>& seeds, int output) {
+int ForwardMode::second_from_adjoints(const std::map<int, int>& adjoints, int which, int stage) {
+  std::map<int, std::vector<Term>> by_width;
+  for (const auto& [number, adjoint] : adjoints) {
+    const Node& node = graph_[number];
+    for (Term term : curvature(node, which)) {
+      if (term.count == 3) {
+        term.factors[0] = graph_.sum(0, node.width, {{1, 2, {term.factors[0], adjoint}}});
+      } else {
+        term.factors[term.count++] = adjoint;
+      }
+      by_width[node.width].push_back(term);
+    }
+  }
+  std::vector<Term> totals;
+  for (const auto& [width, terms] : by_width) {
+    totals.push_back({1, 1, {graph_.product(stage, 1, {kOnes}, graph_.sum(stage, width, terms))}});
+  }
+  return graph_.sum(stage, 1, totals);
+}
+
+Pullback ReverseMode::pull_back(const std::vector<Link>& seeds, int output) {
   std::map<int, std::vector<Term>> pending;
-  for (const auto [node, adjoint] : seeds) {
+  for (const auto& [node, adjoint] : seeds) {
     if (node != kNone) pending[node].push_back({1, 1, {adjoint}});
   }
   Pullback result;
@@ -100,9 +125,8 @@ Pullback ReverseMode::pull_back(const std::vector<Pair>& seeds, int output) {
     const int adjoint = graph_.sum(stage - 1, node.width, entry.mapped());
     if (adjoint == kNone) continue;
 
-    if (node.loaded) {
-      result.adjoints[entry.key()] = adjoint;
-    } else if (node.op == Op::kProduct) {
+    result.adjoints[entry.key()] = adjoint;
+    if (node.op == Op::kProduct) {
       const Matrix& m = node.matrix;
       if (needs(m.parameter)) {
         result.outers.push_back(graph_.outer(stage, m, adjoint, node.source, output));

@@ -10,6 +10,9 @@
 
 namespace batchops::derivatives {
 
+// Two input columns, or a node and its adjoint.
+using Link = std::pair<int, int>;
+
 class ForwardMode {
  public:
   // `columns` holds the loaded node and the feature of each input column.
@@ -18,28 +21,36 @@ class ForwardMode {
   // d node / d column
   int first(int node, int column);
 
-  // Names the operator that sums d^2 / (d left d right) over pairs of columns. One pair gives an
+  // Names the operator that sums d^2 / (dx_i dx_j) over pairs of columns. One pair gives an
   // entry of the Hessian. The Laplacian is many pairs, yet travels as one vector.
-  int second_order_operator(const std::vector<Pair>& pairs);
+  int second_order_operator(std::vector<Link> pairs);
   int second(int node, int second_order_operator);
 
+  // The same for one scalar, given its adjoint at each node: the sum over all nodes of what each
+  // adds of its own, weighted by its adjoint. No second derivative passes through a matrix.
+  int second_from_adjoints(const std::map<int, int>& adjoints, int second_order_operator,
+                           int stage);
+
  private:
+  // The terms of a second derivative that are products of first derivatives.
+  std::vector<Term> curvature(const Node& node, int second_order_operator);
+
   template <typename Derive>
   int chain_rule(const Node& node, const Derive& derive, std::vector<Term> extra_terms);
 
   Graph& graph_;
   Table columns_;
-  std::vector<std::vector<Pair>> operators_;
-  std::map<std::vector<int>, int> operator_numbers_;
+  std::vector<std::vector<Link>> operators_;
+  std::map<std::vector<Link>, int> operator_numbers_;
   std::unordered_map<int64_t, int> firsts_, seconds_;
 };
 
 struct Pullback {
-  std::map<int, int> adjoints;  // of the loaded nodes that were reached
+  std::map<int, int> adjoints;  // of each node that was reached
   std::vector<int> outers;      // the nodes that make up the parameters' gradients
 
-  int adjoint(int loaded) const {
-    const auto found = adjoints.find(loaded);
+  int adjoint(int node) const {
+    const auto found = adjoints.find(node);
     return found == adjoints.end() ? kNone : found->second;
   }
 };
@@ -50,12 +61,12 @@ class ReverseMode {
   explicit ReverseMode(Graph& graph, std::vector<bool> needed = {})
       : graph_(graph), needed_(std::move(needed)), turning_stage_(graph.last_stage() + 1) {}
 
-  // Each seed is a node (left) with its adjoint (right).
-  Pullback pull_back(const std::vector<Pair>& seeds, int output = kNone);
+  // Each seed is a node with its adjoint.
+  Pullback pull_back(const std::vector<Link>& seeds, int output = kNone);
 
  private:
   bool needs(int parameter) const {
-    return parameter != kNone && parameter < std::ssize(needed_) && needed_[parameter];
+    return parameter >= 0 && parameter < std::ssize(needed_) && needed_[parameter];
   }
 
   Graph& graph_;

@@ -18,7 +18,7 @@ struct Node {
   int width;
   bool loaded = false;  // filled from a tensor, not computed
   int source = kNone;   // of kProduct and kActivate; the right side of kOuter
-  int left = kNone;     // of kOuter
+  int left = kNone;     // of kOuter; the gain of a kProduct, which only scheduling gives it
   Matrix matrix{};
   int bias = kNone;
   int output = kNone;
@@ -47,6 +47,8 @@ class Graph {
   int size() const { return nodes_.size(); }
   int last_stage() const { return last_stage_; }
   const Node& operator[](int node) const { return nodes_[node]; }
+
+  void replace(int number, Node node) { nodes_[number] = std::move(node); }
 
   int loaded(int width);
   int one() { return sum(0, 1, {Term{}}); }

@@ -11,6 +11,8 @@
 
 namespace batchops::derivatives {
 
+constexpr int kOnes = -2;  // in place of a parameter: a matrix of ones
+
 // The block of a parameter that starts at (row, column), counted after any transposition.
 // A parameter with one dim is a column.
 struct Matrix {
@@ -28,12 +30,13 @@ struct Term {
 
 struct Pair {
   int left, right;
+  int gain = kNone;  // scales a product feature by feature; all of its pairs have one, or none
 };
 
 constexpr int kOrders = 4;
 
 enum class Op {
-  kProduct,   // for each pair: left = matrix @ right, plus `bias` for the first `biased` pairs
+  kProduct,   // for each pair: left = gain * (matrix @ right), plus `bias` in the first `biased`
   kOuter,     // the matrix's gradient gains outer(left, right) for each pair
   kActivate,  // targets[k] = the k-th derivative of the activation at `source`; may work in place
   kSum,       // targets[0] = the sum of the terms; may work in place

@@ -9,8 +9,11 @@
 namespace batchops::derivatives {
 namespace {
 
-// How Jacobians and Hessians are built. A reverse-mode Hessian is forward mode over reverse mode.
-enum class Mode { kForward, kReverse };
+enum class Mode {
+  kForward,   // everything in forward mode
+  kReverse,   // Jacobians in reverse mode, and Hessians in forward mode over that
+  kAdjoints,  // Jacobians in forward mode, and second derivatives from those and the adjoints
+};
 
 Table every_feature(int node, int64_t width) {
   Table table(width);
@@ -106,7 +109,7 @@ class Model {
     if (!jacobian_.empty()) return jacobian_;
     ReverseMode reverse(graph);
     for (int output = 0; output < std::ssize(values); ++output) {
-      if (mode == Mode::kForward) {
+      if (mode != Mode::kReverse) {
         for (const int column : program_.wrt) jacobian_.push_back(first(values[output], column));
         continue;
       }
@@ -132,12 +135,25 @@ class Model {
   }
 
   // For each output, one entry for each list of pairs.
-  Table second_order(const std::vector<std::vector<Pair>>& entries) {
+  Table second_order(const std::vector<std::vector<Link>>& entries, Mode mode) {
     std::vector<int> operators;
     for (const auto& pairs : entries) operators.push_back(forward_->second_order_operator(pairs));
     Table table;
-    for (const Place value : values) {
-      for (const int which : operators) table.push_back(second(value, which));
+    ReverseMode reverse(graph);
+    for (int output = 0; output < std::ssize(values); ++output) {
+      if (mode != Mode::kAdjoints) {
+        for (const int which : operators) table.push_back(second(values[output], which));
+        continue;
+      }
+      const Pullback pullback = pull_back_output(reverse, output);
+      // A few entries a stage keep the products efficient and the live slots few.
+      constexpr int kEntriesPerStage = 6;
+      const int first_stage = graph.last_stage() + 1;
+      for (int i = 0; i < std::ssize(operators); ++i) {
+        const int stage = first_stage + i / kEntriesPerStage;
+        table.push_back(
+            {forward_->second_from_adjoints(pullback.adjoints, operators[i], stage), 0});
+      }
     }
     return table;
   }
@@ -162,7 +178,7 @@ class Model {
     if (quantity == Quantity::kJacobian) return jacobian(mode);
     if (quantity == Quantity::kDivergence) return divergence();
     if (quantity == Quantity::kHessian && mode == Mode::kReverse) return hessian_over_reverse();
-    std::vector<std::vector<Pair>> entries(quantity == Quantity::kLaplacian);
+    std::vector<std::vector<Link>> entries(quantity == Quantity::kLaplacian);
     for (const int i : program_.wrt) {
       if (quantity == Quantity::kLaplacian) {
         entries[0].push_back({i, i});
@@ -172,7 +188,7 @@ class Model {
         for (const int j : program_.wrt) entries.push_back({{i, j}});
       }
     }
-    return second_order(entries);
+    return second_order(entries, mode);
   }
 
   const Program& program_;
@@ -181,35 +197,43 @@ class Model {
   Table jacobian_;
 };
 
-// Plans both modes and keeps the cheaper, unless counting their passes through the model settles
-// it.
-template <typename Build>
-Plan in_cheaper_mode(const Program& program, const Build& build) {
+// The modes worth planning. Counting their passes through the model rules out the hopeless ones.
+std::vector<Mode> candidate_modes(const Program& program) {
   const auto wants = [&](Quantity quantity) { return std::ranges::count(program.want, quantity); };
   const bool hessian = wants(Quantity::kHessian);
   const int64_t in = program.wrt.size(), out = program.outputs.size();
   const int64_t forward_passes = 1 + in + (hessian ? in * (in + 1) / 2 : 0);
   const int64_t reverse_passes = (1 + out) * (hessian ? 1 + in : 1);
   constexpr int kDecisive = 4;
-  if (!(hessian || wants(Quantity::kJacobian)) || reverse_passes > kDecisive * forward_passes) {
-    return build(Mode::kForward);
-  }
-  if (forward_passes > kDecisive * reverse_passes) return build(Mode::kReverse);
-  Plan forward = build(Mode::kForward), reverse = build(Mode::kReverse);
-  return std::move(cost_per_sample(reverse) < cost_per_sample(forward) ? reverse : forward);
+  const bool reverse =
+      (hessian || wants(Quantity::kJacobian)) && reverse_passes <= kDecisive * forward_passes;
+  std::vector<Mode> modes;
+  if (!reverse || forward_passes <= kDecisive * reverse_passes) modes.push_back(Mode::kForward);
+  if (reverse) modes.push_back(Mode::kReverse);
+  // This mode spends a few instructions on each entry of each output.
+  const int64_t entries = hessian ? in * in : wants(Quantity::kHessianDiagonal) ? in : 0;
+  if (entries > 0 && out <= 4 && out * entries <= 4096) modes.push_back(Mode::kAdjoints);
+  return modes;
+}
+
+template <typename Build>
+Plan in_cheapest_mode(const Program& program, const Build& build) {
+  std::vector<Plan> plans;
+  for (const Mode mode : candidate_modes(program)) plans.push_back(build(mode));
+  return std::move(*std::ranges::min_element(plans, {}, cost_per_sample));
 }
 
 }  // namespace
 
 Plan plan_derivatives(const Program& program, Ints input_widths) {
-  return in_cheaper_mode(program, [&](Mode mode) {
+  return in_cheapest_mode(program, [&](Mode mode) {
     Model model(program, input_widths);
     return schedule(model.graph, model.loads, model.results(mode), {});
   });
 }
 
 Plan plan_backward(const Program& program, Ints input_widths, const std::vector<bool>& needed) {
-  return in_cheaper_mode(program, [&](Mode mode) {
+  return in_cheapest_mode(program, [&](Mode mode) {
     Model model(program, input_widths);
     Graph& graph = model.graph;
     std::vector<Table> loads = model.loads;
@@ -223,10 +247,8 @@ Plan plan_backward(const Program& program, Ints input_widths, const std::vector<
       }
       loads.push_back(std::move(table));
     }
-    std::vector<Pair> seeds;
-    for (const auto& [node, adjoint] : adjoints) seeds.push_back({node, adjoint});
     ReverseMode reverse(graph, {needed.begin() + input_widths.size(), needed.end()});
-    const Pullback pullback = reverse.pull_back(seeds);
+    const Pullback pullback = reverse.pull_back({adjoints.begin(), adjoints.end()});
     std::vector<Table> stores;
     for (size_t i = 0; i < input_widths.size(); ++i) {
       if (!needed[i]) continue;

@@ -9,7 +9,7 @@ namespace {
 
 class Scheduler {
  public:
-  explicit Scheduler(const Graph& graph)
+  explicit Scheduler(Graph& graph)
       : graph_(graph), uses_(graph.size()), slots_(graph.size(), kNone) {}
 
   Plan run(std::vector<Table> loads, std::vector<Table> stores, const std::vector<int>& outers) {
@@ -30,6 +30,8 @@ class Scheduler {
       }
     }
     plan_.loaded_slots = plan_.slot_widths.size();
+    for (const int node : order) absorb_product(node);
+    std::erase_if(order, [&](int node) { return uses_[node] == 0; });
 
     std::ranges::sort(
         order, {}, [&](int node) { return std::tuple(group_key(node), -graph_[node].bias, node); });
@@ -43,6 +45,22 @@ class Scheduler {
   }
 
  private:
+  // Turns gain * product into one node where nothing else reads the product. This is how a
+  // Jacobian passes an activation, and it saves a trip through memory.
+  void absorb_product(int number) {
+    const Node& sum = graph_[number];
+    if (sum.terms.size() != 1 || sum.terms[0].count != 2 || sum.terms[0].scale != 1) return;
+    const int gain = sum.terms[0].factors[0], product = sum.terms[0].factors[1];
+    Node fused = graph_[product];
+    if (fused.op != Op::kProduct || uses_[product] != 1) return;
+    if (fused.bias != kNone || fused.left != kNone) return;
+    fused.left = gain;
+    fused.stage = sum.stage;
+    fused.level = sum.level;
+    graph_.replace(number, std::move(fused));
+    uses_[product] = 0;
+  }
+
   // Nodes with equal keys can be one instruction.
   std::array<int64_t, 11> group_key(int number) const {
     const Node& node = graph_[number];
@@ -51,10 +69,17 @@ class Scheduler {
     // Outer products go first, so that the products beside them are the last to use their operands.
     const int rank = node.op == Op::kOuter ? -1 : int(node.op);
     if (m.parameter != kNone) {
-      return {node.stage,   node.level, rank,
-              m.parameter,  m.row,      m.column,
-              m.transposed, node.width, graph_[node.source].width,
-              node.output};
+      return {node.stage,
+              node.level,
+              rank,
+              m.parameter,
+              m.row,
+              m.column,
+              m.transposed,
+              node.width,
+              graph_[node.source].width,
+              node.output,
+              node.left != kNone};
     }
     if (node.op != Op::kActivate) return {node.stage, node.level, rank, number};
     return {node.stage,
@@ -114,7 +139,9 @@ class Scheduler {
         append(plan_.pairs, group, [&](int number) {
           const Node& node = graph_[number];
           instruction.biased += node.bias != kNone;
-          return Pair{slots_[node.op == Op::kOuter ? node.left : number], slots_[node.source]};
+          const int left = node.left == kNone ? kNone : slots_[node.left];
+          if (node.op == Op::kOuter) return Pair{left, slots_[node.source]};
+          return Pair{slots_[number], slots_[node.source], left};
         });
         break;
       case Op::kActivate:
@@ -148,7 +175,7 @@ class Scheduler {
     return tables;
   }
 
-  const Graph& graph_;
+  Graph& graph_;
   std::vector<int> uses_, slots_;
   std::map<int, std::vector<int>> spare_slots_;  // by width
   Plan plan_;
@@ -156,7 +183,7 @@ class Scheduler {
 
 }  // namespace
 
-Plan schedule(const Graph& graph, std::vector<Table> loads, std::vector<Table> stores,
+Plan schedule(Graph& graph, std::vector<Table> loads, std::vector<Table> stores,
               const std::vector<int>& outers) {
   return Scheduler(graph).run(std::move(loads), std::move(stores), outers);
 }

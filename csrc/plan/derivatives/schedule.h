@@ -7,8 +7,8 @@
 
 namespace batchops::derivatives {
 
-// The tables name nodes, where those of the plan will name slots.
-Plan schedule(const Graph& graph, std::vector<Table> loads, std::vector<Table> stores,
+// Uses up the graph. The tables name nodes, where those of the plan will name slots.
+Plan schedule(Graph& graph, std::vector<Table> loads, std::vector<Table> stores,
               const std::vector<int>& outers);
 
 }  // namespace batchops::derivatives

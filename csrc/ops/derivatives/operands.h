@@ -1,8 +1,6 @@
 // Presents tensors of any strides and floating dtype to the derivative kernels.
 #pragma once
 
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
 
@@ -10,11 +8,9 @@
 #include <vector>
 
 #include "cpu/derivatives/kernels.h"
+#include "ops/tensors.h"
 
 namespace batchops::derivatives {
-
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
 
 inline Ints shape_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();

@@ -1,0 +1,225 @@
+"""Derivatives of tanh nets, beside the fastest forms in torch and JAX.
+
+The parameters require grad, as a user's do. Peers that need no backward run under no_grad, which
+only helps them. Each result is checked against batchops before it is timed.
+"""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call, jacfwd, jacrev, vmap
+
+import batchops
+
+
+class Workload:
+    def __init__(self, widths, batch, dtype=torch.float32):
+        torch.manual_seed(0)
+        self.widths, self.batch, self.dtype = widths, batch, dtype
+        layers = []
+        for features, width in zip(widths, widths[1:], strict=False):
+            layers += [nn.Linear(features, width, dtype=dtype), nn.Tanh()]
+        self.model = nn.Sequential(*layers[:-1])
+        self.layers = [(layer.weight, layer.bias) for layer in self.model[::2]]
+        self.x = torch.randn(batch, widths[0], dtype=dtype)
+
+    def __str__(self):
+        suffix = " float64" if self.dtype == torch.float64 else ""
+        return f"{'-'.join(map(str, self.widths))} at {self.batch}{suffix}"
+
+
+def chain_forward(layers, x):
+    tangents = layers[0][0].T
+    for (weight, bias), (following, _) in zip(layers, layers[1:], strict=False):
+        x = torch.addmm(bias, x, weight.T).tanh()
+        tangents = (tangents * (1 - x * x)[:, None]) @ following.T
+    return tangents.transpose(1, 2)
+
+
+def chain_reverse(layers, x):
+    slopes = []
+    for weight, bias in layers[:-1]:
+        x = torch.addmm(bias, x, weight.T).tanh()
+        slopes.append(1 - x * x)
+    adjoints = layers[-1][0]
+    for slope, (weight, _) in zip(slopes[::-1], layers[-2::-1], strict=True):
+        adjoints = (adjoints * slope[:, None]) @ weight
+    return adjoints
+
+
+def chain_rule(work, compiled):
+    rule = chain_forward if work.widths[0] <= work.widths[-1] else chain_reverse
+    if compiled:
+        torch.compiler.reset()
+        rule = torch.compile(rule, dynamic=False)
+    return functools.partial(rule, work.layers, work.x)
+
+
+def with_jax(build):
+    """A contender from build(jax, net), which returns a function of the layers and the batch."""
+
+    def contender(work):
+        jax = pytest.importorskip("jax")
+
+        def net(layers, x):
+            for weight, bias in layers[:-1]:
+                x = jax.numpy.tanh(x @ weight + bias)
+            return x @ layers[-1][0] + layers[-1][1]
+
+        def array(tensor):
+            return jax.numpy.asarray(tensor.detach().numpy())
+
+        jax.config.update("jax_enable_x64", work.dtype == torch.float64)
+        layers, x = [(array(weight.T), array(bias)) for weight, bias in work.layers], array(work.x)
+        compiled = jax.jit(build(jax, net))
+        return lambda: compiled(layers, x).block_until_ready()
+
+    return contender
+
+
+def per_sample(transform):
+    return lambda work: functools.partial(vmap(transform(work.model)), work.x)
+
+
+def public(name):
+    return lambda work: functools.partial(getattr(batchops, name), work.model, work.x)
+
+
+JACOBIAN = {
+    "batchops": public("jacobian"),
+    "vmap(jacfwd)": per_sample(jacfwd),
+    "vmap(jacrev)": per_sample(jacrev),
+    "chain rule": functools.partial(chain_rule, compiled=False),
+    "chain rule compiled": functools.partial(chain_rule, compiled=True),
+    "jax jacfwd": with_jax(lambda jax, net: jax.vmap(jax.jacfwd(net, 1), (None, 0))),
+    "jax jacrev": with_jax(lambda jax, net: jax.vmap(jax.jacrev(net, 1), (None, 0))),
+}
+
+HESSIAN = {
+    "batchops": public("hessian"),
+    "vmap(jacfwd(jacrev))": per_sample(lambda model: jacfwd(jacrev(model))),
+    "vmap(jacfwd(jacfwd))": per_sample(lambda model: jacfwd(jacfwd(model))),
+    "vmap(jacrev(jacrev))": per_sample(lambda model: jacrev(jacrev(model))),
+    "jax hessian": with_jax(lambda jax, net: jax.vmap(jax.hessian(net, 1), (None, 0))),
+}
+
+
+def func_parameter_jacobian(work):
+    one_sample = jacrev(lambda parameters, x: functional_call(work.model, parameters, x))
+    parameters = dict(work.model.named_parameters())
+    return functools.partial(vmap(one_sample, (None, 0)), parameters, work.x)
+
+
+PARAMETER_JACOBIAN = {
+    "batchops": public("parameter_jacobian"),
+    "vmap(jacrev)": func_parameter_jacobian,
+}
+
+
+def training_step(laplacian):
+    """A contender that finds the gradients of a Laplacian loss, and returns the first weight's."""
+
+    def contender(work):
+        weights = list(work.model.parameters())
+
+        def step():
+            loss = laplacian(work.model, work.x).square().mean()
+            return torch.autograd.grad(loss, weights, allow_unused=True)[0]
+
+        return step
+
+    return contender
+
+
+def nested_autograd(model, x):
+    x = x.clone().requires_grad_()
+    (first,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return sum(
+        torch.autograd.grad(first[:, i].sum(), x, create_graph=True)[0][:, i]
+        for i in range(x.shape[1])
+    )
+
+
+def jax_nested_jvp(jax, net):
+    def loss(layers, x):
+        def second(column):
+            direction = jax.numpy.zeros_like(x).at[:, column].set(1)
+
+            def derive(function):
+                return lambda x: jax.jvp(function, (x,), (direction,))[1]
+
+            return derive(derive(functools.partial(net, layers)))(x)
+
+        return (sum(map(second, range(x.shape[1]))) ** 2).mean()
+
+    def step(layers, x):
+        # One array that depends on every gradient, so that none is optimised away.
+        gradients = jax.grad(loss)(layers, x)
+        return gradients[0][0].T + 0 * sum(each.sum() for each in jax.tree.leaves(gradients))
+
+    return step
+
+
+LAPLACIAN_STEP = {
+    "batchops": training_step(batchops.laplacian),
+    "nested autograd": training_step(nested_autograd),
+    "jax nested jvp": with_jax(jax_nested_jvp),
+}
+
+
+def measure(benchmark, title, contenders, name, work, needs_grad=False):
+    def as_tensors(result):
+        return (
+            result if isinstance(result, (torch.Tensor, dict)) else torch.tensor(np.array(result))
+        )
+
+    benchmark.group = f"{title} {work}"
+    expected, run = contenders["batchops"](work)(), contenders[name](work)
+    with torch.set_grad_enabled(needs_grad or name == "batchops"):
+        torch.testing.assert_close(as_tensors(run()), expected, rtol=1e-3, atol=1e-5)
+        benchmark(run)
+
+
+@pytest.mark.parametrize("contender", JACOBIAN)
+@pytest.mark.parametrize(
+    "work",
+    [
+        Workload((1, 20, 20, 400), 100),
+        Workload((2, 20, 20, 20, 20, 1), 10_000),
+        Workload((3, 64, 64, 64, 3), 4096),
+        Workload((12, 64, 64, 8), 1),
+        Workload((12, 64, 64, 8), 10),
+        Workload((3, 256, 256, 256, 1), 8192),
+        Workload((3, 64, 64, 64, 3), 4096, torch.float64),
+    ],
+    ids=str,
+)
+def test_jacobian(benchmark, work, contender):
+    measure(benchmark, "jacobian", JACOBIAN, contender, work)
+
+
+@pytest.mark.parametrize("contender", HESSIAN)
+@pytest.mark.parametrize(
+    "work", [Workload((12, 64, 64, 8), 1), Workload((3, 64, 64, 64, 1), 4096)], ids=str
+)
+def test_hessian(benchmark, work, contender):
+    measure(benchmark, "hessian", HESSIAN, contender, work)
+
+
+@pytest.mark.parametrize("contender", PARAMETER_JACOBIAN)
+@pytest.mark.parametrize(
+    "work", [Workload((2, 20, 20, 20, 1), 2540), Workload((3, 64, 64, 64, 3), 1024)], ids=str
+)
+def test_parameter_jacobian(benchmark, work, contender):
+    measure(benchmark, "parameter jacobian", PARAMETER_JACOBIAN, contender, work)
+
+
+@pytest.mark.parametrize("contender", LAPLACIAN_STEP)
+@pytest.mark.parametrize(
+    "work", [Workload((2, 20, 20, 20, 1), 2540), Workload((2, 50, 50, 50, 50, 1), 2601)], ids=str
+)
+def test_laplacian_loss_and_backward(benchmark, work, contender):
+    measure(benchmark, "laplacian and backward", LAPLACIAN_STEP, contender, work, needs_grad=True)
