@@ -5,6 +5,7 @@ only helps them. Each result is checked against batchops before it is timed.
 """
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ class Workload:
         torch.manual_seed(0)
         self.widths, self.batch, self.dtype = widths, batch, dtype
         layers = []
-        for features, width in zip(widths, widths[1:], strict=False):
+        for features, width in itertools.pairwise(widths):
             layers += [nn.Linear(features, width, dtype=dtype), nn.Tanh()]
         self.model = nn.Sequential(*layers[:-1])
         self.layers = [(layer.weight, layer.bias) for layer in self.model[::2]]
@@ -33,7 +34,7 @@ class Workload:
 
 def chain_forward(layers, x):
     tangents = layers[0][0].T
-    for (weight, bias), (following, _) in zip(layers, layers[1:], strict=False):
+    for (weight, bias), (following, _) in itertools.pairwise(layers):
         x = torch.addmm(bias, x, weight.T).tanh()
         tangents = (tangents * (1 - x * x)[:, None]) @ following.T
     return tangents.transpose(1, 2)
