@@ -95,7 +95,8 @@ PermutePlan plan_permute(const Strided& dst, const Strided& src, const Roles& ro
   if (plan.repeats.innermost().is_packed(dst.element_bytes)) {
     plan.cell.piece_bytes *= plan.repeats.take_innermost().size;
   }
-  if (plan.repeats.innermost().dst < plan.entries.innermost().dst) {
+  const Axis repeat = plan.repeats.innermost(), entry = plan.entries.innermost();
+  if (repeat.dst < entry.dst && repeat.src < entry.src) {
     plan.cell.pieces = plan.repeats.take_innermost();
   }
   return plan;

@@ -28,6 +28,7 @@ std::vector<int64_t> resized_shape(const Strided& tensor, const Roles& roles, in
 struct Cell {
   int64_t piece_bytes;  // contiguous on both sides
   Axis pieces;
+  bool bypass_cache = false;  // a back end's choice, for a destination too large to stay cached
 
   int64_t bytes() const { return piece_bytes * pieces.size; }
 };

@@ -14,7 +14,8 @@ Ints = int | Sequence[int]
 TensorLike = Tensor | npt.ArrayLike
 
 
-def as_int(value: Any, name: str, bits: int | None = 64) -> int:
+def as_int(value: Any, name: str, limit: int = 2**63) -> int:
+    """An integer from -2**63 up to, but not including, `limit`."""
     if type(value) is not int:
         if isinstance(value, torch.SymInt):
             return value  # type: ignore[return-value]
@@ -24,16 +25,22 @@ def as_int(value: Any, name: str, bits: int | None = 64) -> int:
             value = operator.index(value)
         except TypeError:
             raise TypeError(f"{name} must be one integer, but is {value!r}") from None
-    if bits and not -(2 ** (bits - 1)) <= value < 2 ** (bits - 1):
-        raise ValueError(f"{name} must fit in {bits} bits, but is {value}")
+    if not -(2**63) <= value < limit:
+        raise ValueError(f"{name} must fit in 64 bits, but is {value}")
     return value  # type: ignore[no-any-return]
 
 
 def as_ints(values: Any, name: str) -> list[int]:
     """One integer or several, as a list."""
-    if isinstance(values, (tuple, list, range)) or getattr(values, "ndim", 0) == 1:
+    if type(values) is not int and is_sequence(values):
         return [as_int(value, name) for value in values]
     return [as_int(values, name)]
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, (np.ndarray, Tensor)):
+        return value.ndim > 0
+    return isinstance(value, (tuple, list, range))
 
 
 def as_tensor(value: Any, name: str, device: Device = None) -> Tensor:

@@ -6,22 +6,20 @@ from torch.types import Device
 
 from batchops._arguments import as_int
 
-_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
+_HIGHEST = 2**63 - 1
 
 
 def draw_key(generator: torch.Generator | None, seed: int | None, device: Device) -> Tensor:
     # Drawing with torch.randint is what lets compile, vmap and checkpointing see the randomness.
     if seed is None:
         if generator is None:
-            return torch.randint(_LOWEST, _HIGHEST, (), device=device)
+            return torch.randint(_HIGHEST, (), device=device)
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
-        key = torch.randint(_LOWEST, _HIGHEST, (), generator=generator, device=generator.device)
+        key = torch.randint(_HIGHEST, (), generator=generator, device=generator.device)
         return key.to(torch.get_default_device() if device is None else device)
     if generator is not None:
         raise ValueError("pass seed or generator, not both")
-    seed = as_int(seed, "seed", bits=None)
-    if not _LOWEST <= seed < 2**64:
-        raise ValueError(f"seed must fit in 64 bits, but is {seed}")
+    seed = as_int(seed, "seed", limit=2**64)
     signed = seed - 2**64 if seed > _HIGHEST else seed
     return torch.full((), signed, dtype=torch.int64, device=device)

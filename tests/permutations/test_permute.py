@@ -139,8 +139,8 @@ def test_invert_permutation_equals_argsort(shape, dtype):
     assert same_bits(invert_permutation(perm), perm.argsort().to(dtype))
 
 
-@pytest.mark.parametrize("n", [5, 2**17, 2**17 + 1, 10**12])
-@pytest.mark.parametrize("k", [2, 300])
+@pytest.mark.parametrize("n", [5, 1535, 1536, 20_000, 10**12])
+@pytest.mark.parametrize("k", [2, 5000])
 def test_each_checker_finds_faults_in_any_row(n, k):
     k = min(k, n)
     x = torch.zeros(()).expand(70, n)
@@ -153,7 +153,11 @@ def test_each_checker_finds_faults_in_any_row(n, k):
             apply_permutation(x, bad, 1)
 
 
-def test_checker_survives_more_rows_than_stamps(threads):
-    perm = torch.tensor([0]).repeat(140_000, 1)
-    perm[::65_535] = 1
-    assert torch.equal(apply_permutation(torch.arange(2).expand(140_000, 2), perm, 1), perm)
+@pytest.mark.parametrize("width", [1024, 1027])
+def test_rows_written_past_the_cache(width):
+    src, perm = torch.randn(6200, width), torch.randperm(6200)
+    buffer = torch.zeros(src.numel() + 2)
+    dst = buffer[1:-1].view_as(src)
+    assert torch.equal(permute_copy_(dst, src, perm, 0), src[perm])
+    assert torch.equal(permute_copy_(dst, src, perm, 0, inverse=True)[perm], src)
+    assert buffer[0] == buffer[-1] == 0

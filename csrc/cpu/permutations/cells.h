@@ -7,10 +7,29 @@
 
 namespace batchops::cpu {
 
-template <int Bytes>
-struct ExactCopy {
-  static constexpr int kBytes = Bytes;
-  BATCHOPS_INLINE void operator()(char* to, const char* from) const { std::memcpy(to, from, Bytes); }
+// `to` is aligned. The thread must call finish_bypassing_cache() before others read the data.
+BATCHOPS_INLINE void store_bypassing_cache(char* to, Vec<uint8_t> value) {
+#if defined(__AVX512F__)
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(value));
+#elif defined(__AVX2__)
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(value));
+#elif defined(__SSE2__)
+  _mm_stream_si128(reinterpret_cast<__m128i*>(to), __m128i(value));
+#else
+  store(to, value);  // Arm cores detect whole-line writes themselves
+#endif
+}
+
+BATCHOPS_INLINE void finish_bypassing_cache() {
+#if defined(__SSE2__)
+  _mm_sfence();
+#endif
+}
+
+template <typename T>
+struct WordCopy {
+  using Word = T;
+  BATCHOPS_INLINE void operator()(char* to, const char* from) const { store(to, load<T>(from)); }
 };
 
 // Between Bytes and twice as many, as two copies that overlap.
@@ -26,39 +45,70 @@ struct PairedCopy {
 // A cache line or more.
 struct LongCopy {
   int64_t bytes;
-  BATCHOPS_INLINE void operator()(char* to, const char* from) const {
-    const auto copy_line = [&](int64_t offset) {
-      for (int64_t i = offset; i < offset + kCacheLineBytes; i += kVectorBytes) {
-        store(to + i, load<Vec<uint8_t>>(from + i));
-      }
-    };
+  bool bypass_cache = false;
+
+  // Asks the cache for one line of `coming` with each line copied, if `Fetch`.
+  template <bool Fetch = false>
+  BATCHOPS_INLINE void operator()(char* to, const char* from, const char* coming = nullptr) const {
     const int64_t last = bytes - kCacheLineBytes;
-    for (int64_t offset = 0; offset < last; offset += kCacheLineBytes) copy_line(offset);
-    copy_line(last);
+    int64_t offset = -reinterpret_cast<uintptr_t>(to) % kCacheLineBytes;
+    if (offset != 0) copy_line<false>(to, from);
+    if (Fetch) __builtin_prefetch(coming);
+    for (; offset <= last; offset += kCacheLineBytes) {
+      if (Fetch) __builtin_prefetch(coming + offset + kCacheLineBytes - 1);
+      bypass_cache ? copy_line<true>(to + offset, from + offset) : copy_line<false>(to + offset, from + offset);
+    }
+    if (offset == bytes) return;
+    if (Fetch) __builtin_prefetch(coming + bytes - 1);
+    copy_line<false>(to + last, from + last);
+  }
+
+ private:
+  template <bool BypassCache>
+  static BATCHOPS_INLINE void copy_line(char* to, const char* from) {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kCacheLineBytes; i += kVectorBytes) {
+      const auto part = load<Vec<uint8_t>>(from + i);
+      BypassCache ? store_bypassing_cache(to + i, part) : store(to + i, part);
+    }
   }
 };
 
+// How far ahead of the copy random cells are fetched, to cover the latency of memory.
+constexpr int64_t kFetchAheadBytes = 8 << 10;
+
+template <typename Copy>
+BATCHOPS_INLINE void copy_and_fetch(Copy copy, char* to, const char* from, const char* coming) {
+  if constexpr (std::is_same_v<Copy, LongCopy>) {
+    // The hardware's own prefetching serves longer cells.
+    if (copy.bytes <= 4 * kFetchAheadBytes) return copy.template operator()<true>(to, from, coming);
+  }
+  __builtin_prefetch(coming);
+  copy(to, from);
+}
+
 template <typename Visit>
-BATCHOPS_INLINE void visit_contiguous_copy(int64_t bytes, const Visit& visit) {
+BATCHOPS_INLINE void visit_piece_copy(Cell cell, const Visit& visit) {
+  const int64_t bytes = cell.piece_bytes;
   switch (bytes) {
-    case 1: return visit(ExactCopy<1>{});
-    case 2: return visit(ExactCopy<2>{});
-    case 3: return visit(ExactCopy<3>{});
-    case 4: return visit(ExactCopy<4>{});
-    case 8: return visit(ExactCopy<8>{});
+    case 1: return visit(WordCopy<uint8_t>{});
+    case 2: return visit(WordCopy<uint16_t>{});
+    case 3: return visit(PairedCopy<2>{3});
+    case 4: return visit(WordCopy<uint32_t>{});
+    case 8: return visit(WordCopy<uint64_t>{});
   }
   if (bytes < 8) return visit(PairedCopy<4>{bytes});
   if (bytes <= 16) return visit(PairedCopy<8>{bytes});
   if (bytes <= 32) return visit(PairedCopy<16>{bytes});
   if (bytes <= 64) return visit(PairedCopy<32>{bytes});
-  visit(LongCopy{bytes});
+  visit(LongCopy{bytes, cell.bypass_cache});
 }
 
 struct StridedCopy {
   Cell cell;
   __attribute__((noinline)) void operator()(char* to, const char* from) const {
     const Axis pieces = cell.pieces;
-    visit_contiguous_copy(cell.piece_bytes, [=](auto copy) {
+    visit_piece_copy(cell, [=](auto copy) {
       for (int64_t i = 0; i < pieces.size; ++i) copy(to + i * pieces.dst, from + i * pieces.src);
     });
   }
@@ -67,7 +117,7 @@ struct StridedCopy {
 // Calls visit(copy), where copy(to, from) copies one such cell.
 template <typename Visit>
 BATCHOPS_INLINE void visit_cell_copy(Cell cell, const Visit& visit) {
-  cell.pieces.size == 1 ? visit_contiguous_copy(cell.piece_bytes, visit) : visit(StridedCopy{cell});
+  cell.pieces.size == 1 ? visit_piece_copy(cell, visit) : visit(StridedCopy{cell});
 }
 
 }  // namespace batchops::cpu

@@ -10,17 +10,15 @@ namespace batchops::cpu {
 template <typename Index>
 void follow_cycles(char* cells, int64_t step, int64_t bytes, Index* order, int64_t n, char* spare) {
   const LongCopy copy{bytes};
-  const int64_t fetched = std::min<int64_t>(bytes, 512);
-  const int ahead = std::clamp<int64_t>(2048 / bytes, 1, 8);
+  const int ahead = std::clamp<int64_t>(kFetchAheadBytes / bytes, 1, 16);
   for (Index start = 0; start < static_cast<Index>(n); ++start) {
     if (order[start] == start) continue;
     copy(spare, cells + start * step);
     Index hole = start, coming = order[start];
     for (int i = 0; i < ahead; ++i) coming = order[coming];
     for (Index next; next = std::exchange(order[hole], hole), order[next] != next; hole = next) {
-      for (int64_t b = 0; b < fetched; b += kCacheLineBytes) __builtin_prefetch(cells + coming * step + b);
+      copy_and_fetch(copy, cells + hole * step, cells + next * step, cells + coming * step);
       coming = order[coming];
-      copy(cells + hole * step, cells + next * step);
     }
     copy(cells + hole * step, spare);
   }

@@ -18,11 +18,12 @@ class LineLayout {
  public:
   LineLayout(Nest entries, Cell cell) : entries_(std::move(entries)), cell_(cell) {}
 
-  // This layout with one side replaced by scratch memory, where cells lie end to end.
-  LineLayout with_packed(int64_t Axis::* side) const {
+  // This layout with one side replaced by scratch memory, where cells lie `step` apart.
+  LineLayout with_packed(int64_t Axis::* side, int64_t step) const {
     Cell cell = cell_;
     cell.pieces.*side = cell.piece_bytes;
-    return {entries_.with_packed(side, cell.bytes()), cell};
+    cell.bypass_cache = false;
+    return {entries_.with_packed(side, step), cell};
   }
 
   // Copies entries [first, first + count).

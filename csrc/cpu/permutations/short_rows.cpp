@@ -4,6 +4,7 @@
 
 #include "core/fisher_yates.h"
 #include "cpu/permutations/draw.h"
+#include "cpu/permutations/square.h"
 
 namespace batchops::cpu {
 namespace {
@@ -130,9 +131,7 @@ void unswap_row(uint32_t* row, uint32_t n) {
   }
 }
 
-using Eight = Vec<uint16_t, 8>;
-
-BATCHOPS_INLINE void store_widened(uint32_t* to, Eight entries) {
+BATCHOPS_INLINE void store_widened(uint32_t* to, Square<uint16_t>::Row entries) {
 #if defined(__AVX2__)
   store(to, _mm256_cvtepu16_epi32(__m128i(entries)));  // GCC splits the portable form in two
 #else
@@ -146,24 +145,11 @@ void transpose(const Column* columns, int rows, int count, uint32_t* out) {
   // A partial block spills into the rows after it, so it goes first and they overwrite the spill.
   for (int column = (count - 1) / 8 * 8; column >= 0; column -= 8) {
     for (int row = 0; row < rows; row += 8) {
-      Eight block[8], next[8];
+      const auto square = Square<uint16_t>::transposed(
+          [&](int i) { return reinterpret_cast<const uint16_t*>(columns + column + i) + row; });
 #pragma GCC unroll 8
       for (int i = 0; i < 8; ++i) {
-        block[i] = load<Eight>(reinterpret_cast<const uint16_t*>(columns + column + i) + row);
-      }
-#pragma GCC unroll 3
-      for (int pass = 0; pass < 3; ++pass) {
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) {
-          next[2 * i] = pick_lanes<[](int l) { return l / 2 + l % 2 * 8; }>(block[i], block[i + 4]);
-          next[2 * i + 1] = pick_lanes<[](int l) { return 4 + l / 2 + l % 2 * 8; }>(block[i], block[i + 4]);
-        }
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) block[i] = next[i];
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) {
-        if (row + i < rows) store_widened(out + (row + i) * count + column, block[i]);
+        if (row + i < rows) store_widened(out + (row + i) * count + column, square.rows[i]);
       }
     }
   }

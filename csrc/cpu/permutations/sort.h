@@ -14,10 +14,10 @@ class SampleSorter {
  public:
   // `sample` holds `count` distinct values below `n`, evenly spread.
   void sort(Index* sample, int64_t count, int64_t n) {
-    if (n <= 256 * count) {
-      sort_by_bitmap(sample, count, n);
-    } else if (count <= 64) {
+    if (count <= 64 && n > 8 * count) {
       sort_by_rank(sample, count);
+    } else if (n <= 256 * count) {
+      sort_by_bitmap(sample, count, n);
     } else {
       sort_by_buckets(sample, count, n);
     }

@@ -1,6 +1,7 @@
 #include "cpu/permutations/tile.h"
 
 #include "cpu/permutations/cells.h"
+#include "cpu/permutations/square.h"
 
 namespace batchops::cpu {
 namespace {
@@ -10,60 +11,136 @@ enum class Indexed { kNeither, kSource, kDestination };
 // Past this size a line is unlikely to be in the cache, and random cells are fetched ahead.
 constexpr int64_t kCachedLineBytes = 1 << 20;
 
-template <Indexed Side, typename Index, typename Copy>
-void move_cells(const Tile tile, const TileIndices<Index> indices, const Copy copy) {
-  const Axis lines = tile.lines, entries = tile.entries;
-  const auto move = [=](int64_t line, int64_t i, int64_t dst_step, int64_t src_step) {
-    const int64_t index = Side == Indexed::kNeither ? i : indices.data[line * indices.line_step + i];
-    copy(tile.dst + line * lines.dst + (Side == Indexed::kDestination ? index : i) * dst_step,
-         tile.src + line * lines.src + (Side == Indexed::kSource ? index : i) * src_step);
-  };
-  const auto move_lines = [=](int64_t dst_step, int64_t src_step) {
-    for (int64_t line = 0; line < lines.size; ++line) {
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < entries.size; ++i) move(line, i, dst_step, src_step);
-    }
-  };
+// A strip one square wide is usually followed by the strip below it. This fetches that one in
+// address order, at the pace that the present one is moved.
+struct StripFetcher {
+  const char* row;
+  int64_t row_step, row_bytes, offset = 0;
 
-  const bool lines_interleave = Side == Indexed::kNeither ? lines.src < entries.src : lines.dst < entries.dst;
-  if (lines.size > 1 && lines_interleave) {
-    for (int64_t i = 0; i < entries.size; ++i) {
-      for (int64_t line = 0; line < lines.size; ++line) move(line, i, entries.dst, entries.src);
-    }
-    return;
+  template <int Bytes>
+  BATCHOPS_INLINE void fetch() {
+    for (int done = 0; done < Bytes; done += kCacheLineBytes) __builtin_prefetch(row + offset + done);
+    offset += Bytes;
+    if (offset >= row_bytes) row += row_step, offset = 0;
+  }
+};
+
+// The loops over one tile, in the order that suits its layout.
+template <Indexed Side, typename Index, typename Copy>
+struct TileLoops {
+  Tile tile;
+  TileIndices<Index> indices;
+  Copy copy;
+
+  BATCHOPS_INLINE int64_t index(int64_t line, int64_t i) const {
+    return Side == Indexed::kNeither ? i : indices.data[line * indices.line_step + i];
   }
 
-  const int64_t indexed_step = Side == Indexed::kSource ? entries.src : entries.dst;
-  if (Side != Indexed::kNeither && indices.n * indexed_step > kCachedLineBytes) {
-    const int64_t fetched = std::min<int64_t>(tile.cell.piece_bytes, 512);
-    const int64_t ahead = std::clamp<int64_t>(2048 / tile.cell.piece_bytes, 1, 48);
-    for (int64_t line = 0; line < lines.size; ++line) {
-      const char* base = Side == Indexed::kSource ? tile.src + line * lines.src : tile.dst + line * lines.dst;
-      const Index* row = indices.data + line * indices.line_step;
-      for (int64_t i = 0; i < entries.size; ++i) {
-        const char* coming = base + row[std::min(i + ahead, entries.size - 1)] * indexed_step;
-        __builtin_prefetch(coming);
-        if constexpr (std::is_same_v<Copy, LongCopy>) {
-          for (int64_t b = kCacheLineBytes; b <= fetched; b += kCacheLineBytes) __builtin_prefetch(coming + b);
-        }
-        move(line, i, entries.dst, entries.src);
+  BATCHOPS_INLINE char* to(int64_t line, int64_t i) const {
+    const int64_t entry = Side == Indexed::kDestination ? index(line, i) : i;
+    return tile.dst + line * tile.lines.dst + entry * tile.entries.dst;
+  }
+
+  BATCHOPS_INLINE const char* from(int64_t line, int64_t i) const {
+    const int64_t entry = Side == Indexed::kSource ? index(line, i) : i;
+    return tile.src + line * tile.lines.src + entry * tile.entries.src;
+  }
+
+  BATCHOPS_INLINE void along_lines() const {
+    for (int64_t line = 0; line < tile.lines.size; ++line) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < tile.entries.size; ++i) copy(to(line, i), from(line, i));
+    }
+  }
+
+  BATCHOPS_INLINE void along_lines_fetching_ahead() const {
+    const int64_t bytes = tile.cell.piece_bytes, last = tile.entries.size - 1;
+    const int64_t ahead = std::clamp<int64_t>(kFetchAheadBytes / bytes, 1, 48);
+    for (int64_t line = 0; line < tile.lines.size; ++line) {
+      for (int64_t i = 0; i <= last; ++i) {
+        const int64_t coming = std::min(i + ahead, last);
+        copy_and_fetch(copy, to(line, i), from(line, i), Side == Indexed::kSource ? from(line, coming) : to(line, coming));
       }
     }
-    return;
   }
 
-  // Steps known at compile time fold into the addressing modes.
-  if constexpr (requires { Copy::kBytes; }) {
-    if (entries.dst == Copy::kBytes && entries.src == Copy::kBytes) {
-      return move_lines(Copy::kBytes, Copy::kBytes);
+  // Neighbouring lines share cache lines, so they are moved together.
+  BATCHOPS_INLINE void across_lines(int64_t first, int64_t end, int64_t first_entry) const {
+    for (int64_t i = first_entry; i < tile.entries.size; ++i) {
+#pragma GCC unroll 4
+      for (int64_t line = first; line < end; ++line) copy(to(line, i), from(line, i));
     }
   }
-  move_lines(entries.dst, entries.src);
+
+  // The source is contiguous across lines and the destination along them.
+  template <typename T>
+  BATCHOPS_INLINE void in_squares() const {
+    constexpr int kBytes = sizeof(T), kSide = Square<T>::kSide, kBand = kCacheLineBytes / kBytes;
+    const int64_t lines = tile.lines.size / kSide * kSide, entries = tile.entries.size / kSide * kSide;
+    const auto move_square = [&](int64_t line, int64_t i) __attribute__((always_inline)) {
+      const auto square = Square<T>::transposed([&](int j) { return from(0, i + j) + line * kBytes; });
+#pragma GCC unroll 16
+      for (int j = 0; j < kSide; ++j) store(to(line + j, 0) + i * kBytes, square.rows[j]);
+    };
+    if (lines == kSide) {
+      StripFetcher next{to(kSide, 0), tile.lines.dst, entries * kBytes};
+      for (int64_t i = 0; i < entries; i += kSide) {
+        next.fetch<kSide * kSquareRowBytes>();
+        move_square(0, i);
+      }
+    } else if (entries == kSide && Side == Indexed::kNeither) {
+      StripFetcher next{from(0, kSide), tile.entries.src, lines * kBytes};
+      for (int64_t line = 0; line < lines; line += kSide) {
+        next.fetch<kSide * kSquareRowBytes>();
+        move_square(line, 0);
+      }
+    } else {
+      for (int64_t band = 0; band < lines; band += kBand) {
+        const int64_t end = std::min(band + kBand, lines);
+        for (int64_t i = 0; i < entries; i += kSide) {
+          for (int64_t line = band; line < end; line += kSide) move_square(line, i);
+        }
+      }
+    }
+    across_lines(0, lines, entries);
+    if (lines < tile.lines.size) across_lines(lines, tile.lines.size, 0);
+  }
+};
+
+template <Indexed Side, typename Index, typename Copy>
+void move_cells(const Tile& tile, TileIndices<Index> indices, Copy copy) {
+  TileLoops<Side, Index, Copy> loops{tile, indices, copy};
+  const Axis lines = tile.lines, entries = tile.entries;
+
+  if constexpr (requires { typename Copy::Word; }) {
+    constexpr int64_t kBytes = sizeof(typename Copy::Word);
+    if (Side != Indexed::kDestination && indices.line_step == 0 && lines.size > 1 &&
+        lines.src == kBytes && entries.dst == kBytes) {
+      return loops.template in_squares<typename Copy::Word>();
+    }
+    if (entries.dst == kBytes && entries.src == kBytes && indices.n * kBytes <= kCachedLineBytes) {
+      loops.tile.entries.dst = loops.tile.entries.src = kBytes;  // known steps fold into addressing
+      return loops.along_lines();
+    }
+  }
+
+  const bool src_interleaves = lines.src != 0 && lines.src < entries.src;
+  if (lines.size > 1 && (src_interleaves || lines.dst < entries.dst)) {
+    const int64_t band = src_interleaves && lines.dst < entries.dst ? lines.size : 16;
+    for (int64_t line = 0; line < lines.size; line += band) {
+      loops.across_lines(line, std::min(line + band, lines.size), 0);
+    }
+  } else if (tile.cell.bypass_cache || indices.n * (Side == Indexed::kSource ? entries.src : entries.dst) > kCachedLineBytes) {
+    loops.along_lines_fetching_ahead();
+  } else {
+    loops.along_lines();
+  }
 }
 
 template <Indexed Side, typename Index>
 void move_tile(const Tile& tile, TileIndices<Index> indices) {
   visit_cell_copy(tile.cell, [&](auto copy) { move_cells<Side>(tile, indices, copy); });
+  if (tile.cell.bypass_cache) finish_bypassing_cache();
 }
 
 #if defined(__AVX512F__)
@@ -99,6 +176,8 @@ void copy_tile(const Tile& tile) {
     if (merged.cell.pieces.size > 1 || !axis->is_packed(merged.cell.piece_bytes)) break;
     merged.cell.piece_bytes *= std::exchange(axis->size, 1);
   }
+  // A copy is the same with its two loops exchanged, and squares want this one of the two orders.
+  if (merged.lines.size > 1 && merged.lines.dst < merged.entries.dst) std::swap(merged.lines, merged.entries);
   move_tile<Indexed::kNeither, uint32_t>(merged, {});
 }
 

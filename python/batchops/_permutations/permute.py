@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
-from batchops._arguments import Ints, TensorLike, as_indices, as_tensor, as_writable_tensor
+from batchops._arguments import Ints, TensorLike, as_indices, as_tensor, as_writable_tensor, is_sequence
 from batchops._native import ops
 from batchops._permutations import gradients
 from batchops._permutations.dims import merge_dims_to_keep, read_dims
@@ -99,8 +99,7 @@ def _read_pairs(dst: Any, src: Any, dim: Any) -> list[tuple[Tensor, Tensor, Any]
         return [(target, as_tensor(src, "src", target.device), dim)]
     if not isinstance(src, (list, tuple)) or len(src) != len(dst):
         raise ValueError(f"dst is a list of {len(dst)}, so src must be a list of {len(dst)} too")
-    is_one_each = isinstance(dim, (list, tuple)) or getattr(dim, "ndim", 0) > 0
-    dims = dim if is_one_each else [dim] * len(dst)
+    dims = dim if is_sequence(dim) else [dim] * len(dst)
     if len(dims) != len(dst):
         raise ValueError(f"dim has {len(dims)} items for {len(dst)} tensors")
     targets = [as_writable_tensor(target, f"dst[{i}]") for i, target in enumerate(dst)]

@@ -61,6 +61,10 @@ def randperm_batched(  # type: ignore[misc]
         out: A tensor to write the rows into, which then sets the dtype.
     """
     shape, n = as_ints(batch, "batch"), as_int(n, "n")
+    is_plain = k is None and lengths is None and out is None and dtype is torch.int64
+    if is_plain and type(row_offset) is int and not (row_offset or sort or return_inverse):
+        # Each argument costs as much as a short row does, so the common call passes few.
+        return _randperm(draw_key(generator, seed, device), shape, n)  # type: ignore[no-any-return]
     k = None if k is None else as_int(k, "k")
     row_offset = as_int(row_offset, "row_offset")
     if not isinstance(dtype, torch.dtype):
