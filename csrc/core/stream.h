@@ -30,16 +30,15 @@ BATCHOPS_INLINE uint64_t named_key(uint64_t key, uint64_t name_hash) {
   return join_words({block.word[0], block.word[1]});
 }
 
-// The bits needed to write `value`.
+// The bits needed to write `value`, which is not 0.
 BATCHOPS_INLINE int bit_length(uint64_t value) {
-  int bits = 0;
-  for (int step = 32; step > 0; step /= 2) {
-    if (value >> step) {
-      value >>= step;
-      bits += step;
-    }
-  }
-  return bits + int(value);
+#if defined(__METAL_VERSION__)
+  return 64 - int(metal::clz(value));
+#elif defined(__CUDA_ARCH__)
+  return 64 - __clzll(value);
+#else
+  return 64 - __builtin_clzll(value);
+#endif
 }
 
 }  // namespace batchops

@@ -30,8 +30,8 @@ Tensor apply_permutation(Tensor x, Tensor perm, Dims dim, Dims per, bool inverse
 }
 
 // `dim` and `per` hold the dims of every pair, one pair after another.
-void permute_copy_(std::vector<Tensor> dst, std::vector<Tensor> src, Tensor perm, Dims dim, Dims per,
-                   Dims dim_counts, bool inverse, bool check) {
+void permute_copy_(std::vector<Tensor> dst, std::vector<Tensor> src, Tensor perm, Dims dim,
+                   Dims per, Dims dim_counts, bool inverse, bool check) {
   const size_t pairs = dst.size();
   require(src.size() == pairs, "dst has ", pairs, " tensors, but src has ", src.size());
   IndexRows rows = index_rows(perm);

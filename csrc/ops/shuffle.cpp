@@ -32,8 +32,8 @@ void shuffle_(Tensor x, Tensor key, Dims dim, Dims per, bool inverse) {
 
 void shuffle_weights_(std::vector<Tensor> weights, Tensor key, std::vector<std::string> names,
                       std::string conv, std::string linear, bool inverse) {
-  require(names.size() == weights.size(), "names has ", names.size(), " items for ",
-          weights.size(), " weights");
+  require(names.size() == weights.size(), "names has ", names.size(), " items for ", weights.size(),
+          " weights");
   require_modes(conv, linear);
   const Keys keys(key);
   const int64_t model_key = *plan_stream(keys.view(), {}, 0, inverse).keys;
@@ -54,7 +54,8 @@ void shuffle_weights_(std::vector<Tensor> weights, Tensor key, std::vector<std::
   for (size_t i = 0; i < weights.size(); ++i) announce_write(weights[i], names[i]);
   // Undoing goes backwards, in case some of the tensors share memory.
   if (inverse) std::ranges::reverse(jobs);
-  for (const Job& job : jobs) cpu::shuffle(job.plan, {&job.key, job.plan.groups.size(), 0, inverse});
+  for (const Job& job : jobs)
+    cpu::shuffle(job.plan, {&job.key, job.plan.groups.size(), 0, inverse});
 }
 
 }  // namespace

@@ -53,8 +53,9 @@ Strided describe(const Tensor& tensor, std::string_view name) {
                         {query(aoti_torch_get_strides, tensor), rank},
                         static_cast<int64_t>(aoti_torch_dtype_element_size(dtype))};
   // Sharding wrappers free a tensor's storage and leave its shape.
-  require(tensor.numel() == 0 || tensor.storage_offset() * strided.element_bytes + span_bytes(strided) <=
-                                     query(aoti_torch_get_storage_size, tensor),
+  require(tensor.numel() == 0 ||
+              tensor.storage_offset() * strided.element_bytes + span_bytes(strided) <=
+                  query(aoti_torch_get_storage_size, tensor),
           name, " has no memory behind it; its storage was freed or is held elsewhere");
   return strided;
 }

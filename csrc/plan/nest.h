@@ -70,7 +70,8 @@ class Nest {
     Offsets total{0, 0};
     Axis axis = inner_;
     for (auto outer = outer_.rbegin(); outer != outer_.rend(); axis = *outer++) {
-      total = {total.dst + position % axis.size * axis.dst, total.src + position % axis.size * axis.src};
+      total = {total.dst + position % axis.size * axis.dst,
+               total.src + position % axis.size * axis.src};
       position /= axis.size;
     }
     return {total.dst + position * axis.dst, total.src + position * axis.src};
@@ -82,7 +83,8 @@ class Nest {
   void for_each_run(int64_t first, int64_t count, const Visit& visit) const {
     int64_t room = outer_.empty() ? count : inner_.size - first % inner_.size;
     for (int64_t done = 0; done < count; done += room, room = inner_.size) {
-      visit(done, offsets(first + done), Axis{std::min(room, count - done), inner_.dst, inner_.src});
+      visit(done, offsets(first + done),
+            Axis{std::min(room, count - done), inner_.dst, inner_.src});
     }
   }
 

@@ -58,7 +58,8 @@ std::vector<Ints> split_dims(Ints dims, Ints counts, size_t tensors, const char*
 std::vector<int64_t> resized_shape(const Strided& tensor, const Roles& roles, int64_t length) {
   std::vector<int64_t> shape(tensor.sizes.begin(), tensor.sizes.end());
   if (length == roles.length) return shape;
-  require(roles.dim.size() == 1, "dim must be a single dim to go from ", roles.length, " entries to ", length);
+  require(roles.dim.size() == 1, "dim must be a single dim to go from ", roles.length,
+          " entries to ", length);
   shape[roles.dim[0]] = length;
   return shape;
 }
@@ -67,7 +68,8 @@ PermutePlan plan_permute(const Strided& dst, const Strided& src, const Roles& ro
   const auto axis_of = [&](int64_t dim) {
     return Axis{std::min(dst.sizes[dim], src.sizes[dim]), dst.step(dim), src.step(dim)};
   };
-  const int64_t dst_length = length_along(dst, roles.dim), src_length = length_along(src, roles.dim);
+  const int64_t dst_length = length_along(dst, roles.dim),
+                src_length = length_along(src, roles.dim);
   PermutePlan plan{};
   plan.dst = dst.data;
   plan.src = src.data;
@@ -104,9 +106,13 @@ PermutePlan plan_permute(const Strided& dst, const Strided& src, const Roles& ro
 
 IndexRows plan_index_rows(const Strided& perm, IntegerType type) {
   require(perm.rank() > 0, "perm must have at least one dim");
-  IndexRows rows{perm.data, type, checked_product(perm.sizes.first(perm.rank() - 1), "perm"),
-                 perm.sizes.back(), {}};
-  for (int64_t dim = 0; dim < perm.rank(); ++dim) rows.entries.append({perm.sizes[dim], 0, perm.step(dim)});
+  IndexRows rows{perm.data,
+                 type,
+                 checked_product(perm.sizes.first(perm.rank() - 1), "perm"),
+                 perm.sizes.back(),
+                 {}};
+  for (int64_t dim = 0; dim < perm.rank(); ++dim)
+    rows.entries.append({perm.sizes[dim], 0, perm.step(dim)});
   return rows;
 }
 

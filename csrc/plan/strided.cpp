@@ -12,7 +12,8 @@ bool is_empty(const Strided& tensor) { return std::ranges::count(tensor.sizes, 0
 
 int64_t span_bytes(const Strided& tensor) {
   int64_t span = tensor.element_bytes;
-  for (int64_t dim = 0; dim < tensor.rank(); ++dim) span += (tensor.sizes[dim] - 1) * tensor.step(dim);
+  for (int64_t dim = 0; dim < tensor.rank(); ++dim)
+    span += (tensor.sizes[dim] - 1) * tensor.step(dim);
   return span;
 }
 
@@ -27,7 +28,8 @@ int64_t checked_product(Ints sizes, std::string_view name) {
 }
 
 bool is_same_view(const Strided& a, const Strided& b) {
-  if (a.data != b.data || a.element_bytes != b.element_bytes || !std::ranges::equal(a.sizes, b.sizes)) {
+  if (a.data != b.data || a.element_bytes != b.element_bytes ||
+      !std::ranges::equal(a.sizes, b.sizes)) {
     return false;
   }
   for (int64_t dim = 0; dim < a.rank(); ++dim) {
@@ -37,7 +39,8 @@ bool is_same_view(const Strided& a, const Strided& b) {
 }
 
 bool may_overlap(const Strided& a, const Strided& b) {
-  return !is_empty(a) && !is_empty(b) && std::less{}(a.data, b.data + span_bytes(b)) && std::less{}(b.data, a.data + span_bytes(a));
+  return !is_empty(a) && !is_empty(b) && std::less{}(a.data, b.data + span_bytes(b)) &&
+         std::less{}(b.data, a.data + span_bytes(a));
 }
 
 void require_writable(const Strided& tensor) {
@@ -53,7 +56,8 @@ void require_writable(const Strided& tensor) {
     }
     require(tensor.strides[dim] > reach, tensor.name,
             " cannot be written, because its elements overlap in memory (it is expanded or "
-            "unfolded: shape ", tensor.sizes, ", strides ", tensor.strides, "); clone it first");
+            "unfolded: shape ",
+            tensor.sizes, ", strides ", tensor.strides, "); clone it first");
   }
 }
 

@@ -37,14 +37,22 @@ enum class IntegerType { kInt8, kUInt8, kInt16, kUInt16, kInt32, kUInt32, kInt64
 template <typename Visit>
 auto visit_integer_type(IntegerType type, const Visit& visit) {
   switch (type) {
-    case IntegerType::kInt8: return visit(int8_t{});
-    case IntegerType::kUInt8: return visit(uint8_t{});
-    case IntegerType::kInt16: return visit(int16_t{});
-    case IntegerType::kUInt16: return visit(uint16_t{});
-    case IntegerType::kInt32: return visit(int32_t{});
-    case IntegerType::kUInt32: return visit(uint32_t{});
-    case IntegerType::kUInt64: return visit(uint64_t{});
-    default: return visit(int64_t{});
+    case IntegerType::kInt8:
+      return visit(int8_t{});
+    case IntegerType::kUInt8:
+      return visit(uint8_t{});
+    case IntegerType::kInt16:
+      return visit(int16_t{});
+    case IntegerType::kUInt16:
+      return visit(uint16_t{});
+    case IntegerType::kInt32:
+      return visit(int32_t{});
+    case IntegerType::kUInt32:
+      return visit(uint32_t{});
+    case IntegerType::kUInt64:
+      return visit(uint64_t{});
+    default:
+      return visit(int64_t{});
   }
 }
 

@@ -16,7 +16,8 @@ void require_modes(std::string_view conv, std::string_view linear) {
 
 std::optional<Roles> plan_weight_roles(const Strided& weight, std::string_view conv,
                                        std::string_view linear) {
-  const bool is_conv = weight.rank() > 2 && checked_product(weight.sizes.subspan(2), weight.name) > 1;
+  const bool is_conv =
+      weight.rank() > 2 && checked_product(weight.sizes.subspan(2), weight.name) > 1;
   const std::string_view mode = is_conv ? conv : linear;
   if (mode == "rows" || mode == "columns") {
     const int64_t dim = mode == "columns";

@@ -56,7 +56,8 @@ struct LongCopy {
     if (Fetch) __builtin_prefetch(coming);
     for (; offset <= last; offset += kCacheLineBytes) {
       if (Fetch) __builtin_prefetch(coming + offset + kCacheLineBytes - 1);
-      bypass_cache ? copy_line<true>(to + offset, from + offset) : copy_line<false>(to + offset, from + offset);
+      bypass_cache ? copy_line<true>(to + offset, from + offset)
+                   : copy_line<false>(to + offset, from + offset);
     }
     if (offset == bytes) return;
     if (Fetch) __builtin_prefetch(coming + bytes - 1);
@@ -91,11 +92,16 @@ template <typename Visit>
 BATCHOPS_INLINE void visit_piece_copy(Cell cell, const Visit& visit) {
   const int64_t bytes = cell.piece_bytes;
   switch (bytes) {
-    case 1: return visit(WordCopy<uint8_t>{});
-    case 2: return visit(WordCopy<uint16_t>{});
-    case 3: return visit(PairedCopy<2>{3});
-    case 4: return visit(WordCopy<uint32_t>{});
-    case 8: return visit(WordCopy<uint64_t>{});
+    case 1:
+      return visit(WordCopy<uint8_t>{});
+    case 2:
+      return visit(WordCopy<uint16_t>{});
+    case 3:
+      return visit(PairedCopy<2>{3});
+    case 4:
+      return visit(WordCopy<uint32_t>{});
+    case 8:
+      return visit(WordCopy<uint64_t>{});
   }
   if (bytes < 8) return visit(PairedCopy<4>{bytes});
   if (bytes <= 16) return visit(PairedCopy<8>{bytes});

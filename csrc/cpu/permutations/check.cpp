@@ -42,7 +42,8 @@ int64_t count_and_clear(uint8_t* flags, int64_t bytes) {
 template <typename Index>
 void check_by_marking(const IndexRows& perm, int64_t begin, int64_t end, int64_t n) {
   const int64_t pitch = n + 1, count = perm.count;
-  const int64_t tile_rows = std::clamp<int64_t>(std::min(kIndicesPerTile / count, (16 << 10) / pitch), 1, end - begin);
+  const int64_t tile_rows =
+      std::clamp<int64_t>(std::min(kIndicesPerTile / count, (16 << 10) / pitch), 1, end - begin);
   const int64_t bytes = round_up(tile_rows * pitch, kVectorBytes);
   const Scratch<uint8_t> flags(bytes);
   std::memset(flags.data(), 0, bytes);
@@ -59,7 +60,8 @@ void check_by_marking(const IndexRows& perm, int64_t begin, int64_t end, int64_t
         own[n] = 0;
       }
     }
-    if (count_and_clear(flags.data(), bytes) != rows * count) check_by_sorting(perm, row, row + rows, n);
+    if (count_and_clear(flags.data(), bytes) != rows * count)
+      check_by_sorting(perm, row, row + rows, n);
   }
 }
 

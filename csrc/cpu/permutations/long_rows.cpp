@@ -6,12 +6,14 @@
 namespace batchops::cpu {
 namespace {
 
+// A round is one long chain of multiplies, so full rows keep twice as many vectors in flight.
 using Lanes = Words<4>;
-static_assert(Lanes::kSize <= kIndexSlack);
+using DoubleLanes = Words<8>;
+static_assert(DoubleLanes::kSize <= kIndexSlack);
 
-template <bool Inverse, typename Key>
-BATCHOPS_INLINE Lanes pass(Lanes index, DigitRanges ranges, const RoundKeys<Key>& keys) {
-  const WordPair<Lanes> digits = feistel<Inverse, Lanes>(
+template <bool Inverse, typename Word, typename Key>
+BATCHOPS_INLINE Word pass(Word index, DigitRanges ranges, const RoundKeys<Key>& keys) {
+  const WordPair<Word> digits = feistel<Inverse, Word>(
       {index & ((1u << ranges.low_bits) - 1), index >> ranges.low_bits}, ranges, keys);
   return digits.high << ranges.low_bits | digits.low;
 }
@@ -25,12 +27,17 @@ template <bool Inverse>
 void draw_along_row(const RoundKeys<uint32_t>& keys, uint32_t n, uint32_t first, int count,
                     uint32_t* out) {
   const DigitRanges ranges = digit_ranges(n);
+  int drawn = 0;
+  for (; count - drawn > Lanes::kSize; drawn += DoubleLanes::kSize) {
+    pass<Inverse>(DoubleLanes::counting_from(first + drawn), ranges, keys).write(out + drawn);
+  }
+  if (drawn < count)
+    pass<Inverse>(Lanes::counting_from(first + drawn), ranges, keys).write(out + drawn);
+
   uint16_t strays[kIndicesPerTile];
   int stray_count = 0;
   for (int done = 0; done < count; done += Lanes::kSize) {
-    const Lanes entries = pass<Inverse>(Lanes::counting_from(first + done), ranges, keys);
-    entries.write(out + done);
-    for_each_set_bit((Lanes(n - 1) < entries) & first_lanes(count - done),
+    for_each_set_bit((Lanes(n - 1) < Lanes::read(out + done)) & first_lanes(count - done),
                      [&](int lane) { strays[stray_count++] = done + lane; });
   }
   while (stray_count > 2) {
@@ -102,7 +109,8 @@ void draw_huge(const Stream& stream, uint64_t n, RowSlice slice, uint64_t* out) 
         low[i] = digits.low;
         high[i] = digits.high;
       }
-      const auto digits = feistel<Inverse, Lanes>({Lanes::read(low), Lanes::read(high)}, ranges, keys);
+      const auto digits =
+          feistel<Inverse, Lanes>({Lanes::read(low), Lanes::read(high)}, ranges, keys);
       digits.low.write(low);
       digits.high.write(high);
       for (int i = 0; i < count; ++i) {

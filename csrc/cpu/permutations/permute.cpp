@@ -39,8 +39,9 @@ class Permuter {
         });
       case Method::kTiles:
         if (groups >= std::min<int64_t>(8 * thread_count(), repeats)) {
-          return parallel_for(groups, ceil_div(schedule_.line_grain, repeats),
-                              [&](int64_t begin, int64_t end) { run_tiles(begin, end, 0, repeats); });
+          return parallel_for(
+              groups, ceil_div(schedule_.line_grain, repeats),
+              [&](int64_t begin, int64_t end) { run_tiles(begin, end, 0, repeats); });
         }
         return parallel_for(repeats, ceil_div(schedule_.line_grain, groups),
                             [&](int64_t begin, int64_t end) { run_tiles(0, groups, begin, end); });
@@ -62,14 +63,16 @@ class Permuter {
     const Axis axis = lines.axis;
     for (int64_t done = 0; done < axis.size; done += stage_.lines) {
       const int64_t count = std::min(stage_.lines, axis.size - done);
-      staging_.copy({stage, lines.src + done * axis.src, {count, stage_.line_step, axis.src}}, 0, plan_.n);
+      staging_.copy({stage, lines.src + done * axis.src, {count, stage_.line_step, axis.src}}, 0,
+                    plan_.n);
       permuting_.permute({lines.dst + done * axis.dst, stage, {count, axis.dst, stage_.line_step}},
                          0, plan_.k, indices, scatter_);
       indices.data += count * indices.line_step;
     }
   }
 
-  void run_tiles(int64_t group_begin, int64_t group_end, int64_t repeat_begin, int64_t repeat_end) const {
+  void run_tiles(int64_t group_begin, int64_t group_end, int64_t repeat_begin,
+                 int64_t repeat_end) const {
     const int64_t n = plan_.n, k = plan_.k, repeats = repeat_end - repeat_begin;
     const int64_t tile_groups = std::min(schedule_.tile_groups, group_end - group_begin);
     const Scratch<Index> indices(tile_groups * k + kIndexSlack);
@@ -82,15 +85,17 @@ class Permuter {
         // Lines that share their indices go together, unless that would make tiny tiles.
         if (run.size > repeats && (repeats == 1 || repeats * k <= 128)) {
           for (int64_t repeat = repeat_begin; repeat < repeat_end; ++repeat) {
-            permute_lines(lines_at(start, plan_.repeats.offsets(repeat), run), {rows, k, n}, stage.data());
+            permute_lines(lines_at(start, plan_.repeats.offsets(repeat), run), {rows, k, n},
+                          stage.data());
           }
           return;
         }
         for (int64_t i = 0; i < run.size; ++i) {
           const Offsets at{start.dst + i * run.dst, start.src + i * run.src};
-          plan_.repeats.for_each_run(repeat_begin, repeats, [&](int64_t, Offsets repeat, Axis axis) {
-            permute_lines(lines_at(at, repeat, axis), {rows + i * k, 0, n}, stage.data());
-          });
+          plan_.repeats.for_each_run(
+              repeat_begin, repeats, [&](int64_t, Offsets repeat, Axis axis) {
+                permute_lines(lines_at(at, repeat, axis), {rows + i * k, 0, n}, stage.data());
+              });
         }
       });
     }

@@ -24,7 +24,8 @@ constexpr int64_t kLargestCachedResult = 24 << 20;
 
 bool suits_cycles(const PermutePlan& plan) {
   return plan.in_place && plan.cell.pieces.size == 1 && plan.cell.bytes() >= kShortestCycledCell &&
-         plan.n * plan.cell.bytes() >= kShortestCycledLine && plan.entries.is_evenly_spaced(&Axis::dst);
+         plan.n * plan.cell.bytes() >= kShortestCycledLine &&
+         plan.entries.is_evenly_spaced(&Axis::dst);
 }
 
 // Lines that share a permutation can be staged side by side, so that one index moves a vector.
@@ -34,14 +35,16 @@ int64_t lines_side_by_side(const PermutePlan& plan, bool scatter, int64_t thread
   const int64_t side = kSquareRowBytes / bytes;
   const bool enough_lines = plan.repeats.innermost().size >= side &&
                             plan.repeats.size() * plan.groups.size() >= 2 * side * threads;
-  const bool packed = plan.entries.innermost().is_packed(bytes) && plan.entries.innermost().size == plan.n;
+  const bool packed =
+      plan.entries.innermost().is_packed(bytes) && plan.entries.innermost().size == plan.n;
   return enough_lines && packed && plan.n > 64 && 2 * plan.k >= plan.n ? side : 0;
 }
 
 // How many neighbouring lines, each with its own permutation, share a cache line of the source.
 int64_t lines_interleaved(const PermutePlan& plan) {
   const int64_t step = plan.groups.innermost().src;
-  const bool interleaved = plan.repeats.size() == 1 && step != 0 && step < plan.entries.innermost().src;
+  const bool interleaved =
+      plan.repeats.size() == 1 && step != 0 && step < plan.entries.innermost().src;
   return interleaved ? kCacheLineBytes / step : 0;
 }
 
@@ -66,7 +69,8 @@ Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads)
   }
 
   const int64_t side_by_side = lines_side_by_side(plan, scatter, threads);
-  const int64_t interleaved = std::min(lines_interleaved(plan), kStagedInterleavedBytes / line_bytes);
+  const int64_t interleaved =
+      std::min(lines_interleaved(plan), kStagedInterleavedBytes / line_bytes);
   // A long row of indices is kept only if it is small beside the data that it moves.
   const bool keep_indices = plan.k <= kIndicesPerTile || side_by_side || interleaved > 1 ||
                             (repeats > 1 && repeats * cell_bytes >= 8 * threads);

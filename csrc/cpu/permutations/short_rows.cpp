@@ -57,7 +57,8 @@ void draw_partners_of_row(RowStream<uint32_t> stream, uint32_t n, uint32_t steps
 }
 
 BATCHOPS_INLINE Column narrow(BatchWords words) {
-  return pick_lanes<[](int lane) { return 2 * lane; }>(Column(words.part[0]), Column(words.part[1]));
+  return pick_lanes<[](int lane) { return 2 * lane; }>(Column(words.part[0]),
+                                                       Column(words.part[1]));
 }
 
 void draw_partners_of_batch(const Stream& stream, int64_t first_row, int rows, uint32_t n,
@@ -72,7 +73,8 @@ void draw_partners_of_batch(const Stream& stream, int64_t first_row, int rows, u
     }
     uint32_t* lanes = words[position % 4];
     for_each_set_bit(may_be_biased(BatchWords::read(lanes), outcomes) & used_lanes, [&](int lane) {
-      lanes[lane] = unbiased_word(stream.of_row(first_row + lane, n), position, lanes[lane], outcomes);
+      lanes[lane] =
+          unbiased_word(stream.of_row(first_row + lane, n), position, lanes[lane], outcomes);
     });
     BatchWords word = BatchWords::read(lanes);
     for (uint32_t step = first; step < end; ++step) {
@@ -131,7 +133,7 @@ void unswap_row(uint32_t* row, uint32_t n) {
   }
 }
 
-BATCHOPS_INLINE void store_widened(uint32_t* to, Square<uint16_t>::Row entries) {
+BATCHOPS_INLINE void store_widened(uint32_t* to, Vec<uint16_t, 8> entries) {
 #if defined(__AVX2__)
   store(to, _mm256_cvtepu16_epi32(__m128i(entries)));  // GCC splits the portable form in two
 #else
@@ -145,8 +147,10 @@ void transpose(const Column* columns, int rows, int count, uint32_t* out) {
   // A partial block spills into the rows after it, so it goes first and they overwrite the spill.
   for (int column = (count - 1) / 8 * 8; column >= 0; column -= 8) {
     for (int row = 0; row < rows; row += 8) {
-      const auto square = Square<uint16_t>::transposed(
-          [&](int i) { return reinterpret_cast<const uint16_t*>(columns + column + i) + row; });
+      const auto square = Squares<uint16_t>::transposed([&](int i) {
+        return load<Vec<uint16_t, 8>>(reinterpret_cast<const uint16_t*>(columns + column + i) +
+                                      row);
+      });
 #pragma GCC unroll 8
       for (int i = 0; i < 8; ++i) {
         if (row + i < rows) store_widened(out + (row + i) * count + column, square.rows[i]);

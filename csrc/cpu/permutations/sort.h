@@ -50,7 +50,8 @@ class SampleSorter {
     for (size_t bucket = 1; bucket < table_.size(); ++bucket) table_[bucket] += table_[bucket - 1];
     for (const Index value : copy_) sample[table_[value >> shift]++] = value;
     for (int64_t i = 1; i < count; ++i) {
-      for (int64_t j = i; j > 0 && sample[j - 1] > sample[j]; --j) std::swap(sample[j - 1], sample[j]);
+      for (int64_t j = i; j > 0 && sample[j - 1] > sample[j]; --j)
+        std::swap(sample[j - 1], sample[j]);
     }
   }
 

@@ -1,4 +1,4 @@
-// Transposes a square of 16-byte rows in registers.
+// Transposes squares of 16-byte rows in registers.
 #pragma once
 
 #include "cpu/simd.h"
@@ -7,35 +7,36 @@ namespace batchops::cpu {
 
 constexpr int kSquareRowBytes = 16;
 
-template <typename T>
-struct Square {
-  static constexpr int kSide = kSquareRowBytes / sizeof(T);
-  using Row = Vec<T, kSide>;
+// `Count` squares side by side.
+template <typename T, int Count = 1>
+struct Squares {
+  static constexpr int kSide = kSquareRowBytes / sizeof(T), kWidth = Count * kSide;
+  using Row = Vec<T, kWidth>;
   Row rows[kSide];
 
-  // Row i is read from address(i).
-  template <typename Address>
-  static BATCHOPS_INLINE Square transposed(const Address& address) {
+  // Transposes each square of the rows that read(i) gives.
+  template <typename Read>
+  static BATCHOPS_INLINE Squares transposed(const Read& read) {
     constexpr int kHalf = kSide / 2;
-    Square square;
+    Squares squares;
 #pragma GCC unroll 16
-    for (int i = 0; i < kSide; ++i) square.rows[i] = load<Row>(address(i));
+    for (int i = 0; i < kSide; ++i) squares.rows[i] = read(i);
 #pragma GCC unroll 4
     for (int pass = 1; pass < kSide; pass *= 2) {
-      const Square last = square;
+      const Squares last = squares;
 #pragma GCC unroll 8
       for (int i = 0; i < kHalf; ++i) {
         const Row a = last.rows[i], b = last.rows[i + kHalf];
-        square.rows[2 * i] = pick_lanes<interleave<0>>(a, b);
-        square.rows[2 * i + 1] = pick_lanes<interleave<kHalf>>(a, b);
+        squares.rows[2 * i] = pick_lanes<interleave<0>>(a, b);
+        squares.rows[2 * i + 1] = pick_lanes<interleave<kHalf>>(a, b);
       }
     }
-    return square;
+    return squares;
   }
 
   template <int First>
   static constexpr int interleave(int lane) {
-    return First + lane / 2 + lane % 2 * kSide;
+    return lane / kSide * kSide + First + lane % kSide / 2 + lane % 2 * kWidth;
   }
 };
 

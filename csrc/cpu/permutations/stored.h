@@ -13,17 +13,18 @@ void read_rows(const IndexRows& perm, RowSlice slice, uint64_t limit, Index* out
     const auto read = [limit](const char* from) {
       return static_cast<Index>(std::min(static_cast<uint64_t>(load<Stored>(from)), limit));
     };
-    perm.entries.for_each_run(
-        slice.first_row * perm.count + slice.first, slice.rows * slice.count,
-        [&](int64_t done, Offsets start, Axis run) {
-          const char* __restrict from = perm.data + start.src;
-          Index* __restrict to = out + done;
-          if (run.src == sizeof(Stored)) {
-            for (int64_t i = 0; i < run.size; ++i) to[i] = read(from + i * sizeof(Stored));
-          } else {
-            for (int64_t i = 0; i < run.size; ++i) to[i] = read(from + i * run.src);
-          }
-        });
+    perm.entries.for_each_run(slice.first_row * perm.count + slice.first, slice.rows * slice.count,
+                              [&](int64_t done, Offsets start, Axis run) {
+                                const char* __restrict from = perm.data + start.src;
+                                Index* __restrict to = out + done;
+                                if (run.src == sizeof(Stored)) {
+                                  for (int64_t i = 0; i < run.size; ++i)
+                                    to[i] = read(from + i * sizeof(Stored));
+                                } else {
+                                  for (int64_t i = 0; i < run.size; ++i)
+                                    to[i] = read(from + i * run.src);
+                                }
+                              });
   });
 }
 

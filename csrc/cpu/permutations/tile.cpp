@@ -1,7 +1,7 @@
 #include "cpu/permutations/tile.h"
 
 #include "cpu/permutations/cells.h"
-#include "cpu/permutations/square.h"
+#include "cpu/permutations/strips.h"
 
 namespace batchops::cpu {
 namespace {
@@ -10,20 +10,6 @@ enum class Indexed { kNeither, kSource, kDestination };
 
 // Past this size a line is unlikely to be in the cache, and random cells are fetched ahead.
 constexpr int64_t kCachedLineBytes = 1 << 20;
-
-// A strip one square wide is usually followed by the strip below it. This fetches that one in
-// address order, at the pace that the present one is moved.
-struct StripFetcher {
-  const char* row;
-  int64_t row_step, row_bytes, offset = 0;
-
-  template <int Bytes>
-  BATCHOPS_INLINE void fetch() {
-    for (int done = 0; done < Bytes; done += kCacheLineBytes) __builtin_prefetch(row + offset + done);
-    offset += Bytes;
-    if (offset >= row_bytes) row += row_step, offset = 0;
-  }
-};
 
 // The loops over one tile, in the order that suits its layout.
 template <Indexed Side, typename Index, typename Copy>
@@ -59,7 +45,8 @@ struct TileLoops {
     for (int64_t line = 0; line < tile.lines.size; ++line) {
       for (int64_t i = 0; i <= last; ++i) {
         const int64_t coming = std::min(i + ahead, last);
-        copy_and_fetch(copy, to(line, i), from(line, i), Side == Indexed::kSource ? from(line, coming) : to(line, coming));
+        copy_and_fetch(copy, to(line, i), from(line, i),
+                       Side == Indexed::kSource ? from(line, coming) : to(line, coming));
       }
     }
   }
@@ -75,30 +62,25 @@ struct TileLoops {
   // The source is contiguous across lines and the destination along them.
   template <typename T>
   BATCHOPS_INLINE void in_squares() const {
-    constexpr int kBytes = sizeof(T), kSide = Square<T>::kSide, kBand = kCacheLineBytes / kBytes;
-    const int64_t lines = tile.lines.size / kSide * kSide, entries = tile.entries.size / kSide * kSide;
-    const auto move_square = [&](int64_t line, int64_t i) __attribute__((always_inline)) {
-      const auto square = Square<T>::transposed([&](int j) { return from(0, i + j) + line * kBytes; });
+    constexpr int kBytes = sizeof(T), kSide = Squares<T>::kSide, kBand = kCacheLineBytes / kBytes;
+    int64_t first_line = 0, first_entry = 0;
+    if (Side == Indexed::kSource && tile.lines.size == kSide &&
+        tile.entries.src == kSquareRowBytes) {
+      first_entry =
+          Strip<T>::gather(tile.dst, tile.lines.dst, tile.src, indices.data, tile.entries.size);
+    } else if (Side == Indexed::kNeither && tile.entries.size == kSide &&
+               tile.lines.dst == kSquareRowBytes) {
+      first_line = Strip<T>::stage(tile.dst, tile.src, tile.entries.src, tile.lines.size);
+    }
+    const int64_t lines = tile.lines.size / kSide * kSide,
+                  entries = tile.entries.size / kSide * kSide;
+    for (int64_t band = first_line; band < lines; band += kBand) {
+      for (int64_t i = first_entry; i < entries; i += kSide) {
+        for (int64_t line = band; line < std::min(band + kBand, lines); line += kSide) {
+          const auto square = Squares<T>::transposed(
+              [&](int j) { return load<Vec<T, kSide>>(from(0, i + j) + line * kBytes); });
 #pragma GCC unroll 16
-      for (int j = 0; j < kSide; ++j) store(to(line + j, 0) + i * kBytes, square.rows[j]);
-    };
-    if (lines == kSide) {
-      StripFetcher next{to(kSide, 0), tile.lines.dst, entries * kBytes};
-      for (int64_t i = 0; i < entries; i += kSide) {
-        next.fetch<kSide * kSquareRowBytes>();
-        move_square(0, i);
-      }
-    } else if (entries == kSide && Side == Indexed::kNeither) {
-      StripFetcher next{from(0, kSide), tile.entries.src, lines * kBytes};
-      for (int64_t line = 0; line < lines; line += kSide) {
-        next.fetch<kSide * kSquareRowBytes>();
-        move_square(line, 0);
-      }
-    } else {
-      for (int64_t band = 0; band < lines; band += kBand) {
-        const int64_t end = std::min(band + kBand, lines);
-        for (int64_t i = 0; i < entries; i += kSide) {
-          for (int64_t line = band; line < end; line += kSide) move_square(line, i);
+          for (int j = 0; j < kSide; ++j) store(to(line + j, 0) + i * kBytes, square.rows[j]);
         }
       }
     }
@@ -130,7 +112,9 @@ void move_cells(const Tile& tile, TileIndices<Index> indices, Copy copy) {
     for (int64_t line = 0; line < lines.size; line += band) {
       loops.across_lines(line, std::min(line + band, lines.size), 0);
     }
-  } else if (tile.cell.bypass_cache || indices.n * (Side == Indexed::kSource ? entries.src : entries.dst) > kCachedLineBytes) {
+  } else if (tile.cell.bypass_cache ||
+             indices.n * (Side == Indexed::kSource ? entries.src : entries.dst) >
+                 kCachedLineBytes) {
     loops.along_lines_fetching_ahead();
   } else {
     loops.along_lines();
@@ -152,7 +136,8 @@ void gather_in_registers(const Tile tile, const TileIndices<uint32_t> indices) {
   for (int64_t line = 0; line < tile.lines.size; ++line) {
     __m512i cells[4] = {};
     for (int v = 0; v < Vectors; ++v) {
-      cells[v] = _mm512_maskz_loadu_epi32(read >> 16 * v, tile.src + line * tile.lines.src + 64 * v);
+      cells[v] =
+          _mm512_maskz_loadu_epi32(read >> 16 * v, tile.src + line * tile.lines.src + 64 * v);
     }
     for (int v = 0; v < Vectors; ++v) {
       const __m512i picks = _mm512_loadu_si512(indices.data + line * indices.line_step + 16 * v);
@@ -161,7 +146,8 @@ void gather_in_registers(const Tile tile, const TileIndices<uint32_t> indices) {
         picked = _mm512_mask_mov_epi32(picked, _mm512_test_epi32_mask(picks, _mm512_set1_epi32(32)),
                                        _mm512_permutex2var_epi32(cells[2], picks, cells[3]));
       }
-      _mm512_mask_storeu_epi32(tile.dst + line * tile.lines.dst + 64 * v, written >> 16 * v, picked);
+      _mm512_mask_storeu_epi32(tile.dst + line * tile.lines.dst + 64 * v, written >> 16 * v,
+                               picked);
     }
   }
 }
@@ -177,7 +163,8 @@ void copy_tile(const Tile& tile) {
     merged.cell.piece_bytes *= std::exchange(axis->size, 1);
   }
   // A copy is the same with its two loops exchanged, and squares want this one of the two orders.
-  if (merged.lines.size > 1 && merged.lines.dst < merged.entries.dst) std::swap(merged.lines, merged.entries);
+  if (merged.lines.size > 1 && merged.lines.dst < merged.entries.dst)
+    std::swap(merged.lines, merged.entries);
   move_tile<Indexed::kNeither, uint32_t>(merged, {});
 }
 

@@ -82,12 +82,12 @@ struct Words {
     for (int i = 0; i < Count; ++i) store(to + i * kWordLanes, part[i]);
   }
 
-#define BATCHOPS_LANEWISE(op)                                           \
-  friend BATCHOPS_INLINE Words operator op(Words a, Words b) {          \
-    return from_parts([&](int i) { return a.part[i] op b.part[i]; });   \
-  }                                                                     \
-  friend BATCHOPS_INLINE Words operator op(Words a, uint32_t b) {       \
-    return from_parts([&](int i) { return a.part[i] op b; });           \
+#define BATCHOPS_LANEWISE(op)                                         \
+  friend BATCHOPS_INLINE Words operator op(Words a, Words b) {        \
+    return from_parts([&](int i) { return a.part[i] op b.part[i]; }); \
+  }                                                                   \
+  friend BATCHOPS_INLINE Words operator op(Words a, uint32_t b) {     \
+    return from_parts([&](int i) { return a.part[i] op b; });         \
   }
   BATCHOPS_LANEWISE(+)
   BATCHOPS_LANEWISE(-)
