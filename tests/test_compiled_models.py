@@ -20,8 +20,8 @@ def fresh_start():
 @pytest.fixture
 def programs(monkeypatch):
     """The layer programs that have been handed to the kernels."""
-    seen, prepare = [], reading._prepare
-    monkeypatch.setattr(reading, "_prepare", lambda *args: seen.append(args[0]) or prepare(*args))
+    seen, prepare = [], reading.prepare
+    monkeypatch.setattr(reading, "prepare", lambda *args: seen.append(args[0]) or prepare(*args))
     return seen
 
 

@@ -1,6 +1,5 @@
 """Watches a model run for randomness, writes to its own tensors, and reads of tensor values."""
 
-import re
 import sys
 from collections.abc import Mapping
 from types import FrameType
@@ -14,11 +13,6 @@ from batchops._derivatives.tape import collect
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _SWITCHES = ("train", "training", "dropout_p", "dropout")  # arguments that turn randomness off
-_SIMPLE = re.compile(
-    r"aten::_?(a?d*b?mm|mv|dot|cat|stack|sum|mean|(log_)?softmax|to_copy|unsafe_view|index(_select)?"
-    r"|flip|roll|repeat|gelu|silu|elu|leaky_relu|softplus|scalar_tensor|arange|linspace|eye"
-    r"|local_scalar_dense|any|all|(new_)?(zeros|ones|full|empty)(_like)?)$"
-)
 
 
 def name_of(function: Any) -> str:
@@ -55,7 +49,6 @@ class Effects(TorchDispatchMode):
         self.reads_values = False
         self.count = 0
         self.writes = False
-        self.forward_mode = True  # whether that can be nested and trained through for every op
         self.overwritten: list[tuple[Tensor, Tensor]] = []
         self._made: set[int] = set()
 
@@ -72,8 +65,6 @@ class Effects(TorchDispatchMode):
             switches = (*_SWITCHES, "p") if "dropout" in schema.name else _SWITCHES
             if all(given.get(switch) != 0 for switch in switches):
                 raise DrawsRandomNumbers
-        simple = torch.Tag.pointwise in func.tags or func.is_view or _SIMPLE.match(schema.name)
-        self.forward_mode &= bool(simple)
         self.reads_values |= not _READS_VALUES.isdisjoint(func.tags)
         written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
         if given.get("training") or given.get("use_input_stats"):  # their schemas do not say so

@@ -1,7 +1,7 @@
 """Plain forms of the torch ops whose higher derivatives are wrong or missing in torch.
 
-The fused normalisations treat their saved statistics as constants from the second forward-mode
-derivative, or the third reverse-mode one, which is what training on a Laplacian takes.
+The fused normalisations treat their saved statistics as constants in their higher derivatives,
+which training on a Laplacian needs, and fused attention has no second derivative.
 """
 
 from collections.abc import Callable, Sequence

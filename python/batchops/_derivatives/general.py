@@ -1,7 +1,8 @@
 """Per-sample derivatives of any model, by torch.func or by plain autograd.
 
 The model always sees the whole batch, as its author meant, so it may index the batch dim, branch,
-or hold tensors with a row for each sample. Samples are independent, so one tangent moves them all.
+or hold tensors with a row for each sample. Samples are independent, so one pass serves them all.
+Only reverse mode is used: in torch it is the faster, and the one that every op supports.
 """
 
 import contextlib
@@ -13,11 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.func import jvp, vjp, vmap
+from torch.func import vjp, vmap
 
 from batchops._derivatives.exact import ExactOps
 from batchops._derivatives.program import Request
-from batchops._derivatives.tape import substitute
 
 Function = Callable[[Tensor], Tensor]
 
@@ -29,7 +29,6 @@ class Method:
     """How a model can be differentiated."""
 
     transforms: bool = True  # by torch.func, or else by plain autograd
-    forward_mode: bool = True  # whether its ops are all known to be sound in forward mode
     inexact: bool = True  # whether some of its ops must be replaced by plain forms
     compiled: bool = False  # whether it calls something that torch.compile returned
 
@@ -124,15 +123,6 @@ def _take(tensor: Tensor, columns: Sequence[int]) -> Tensor:
     return tensor if tuple(columns) == tuple(range(tensor.shape[-1])) else tensor[..., columns]
 
 
-def _along(function: Callable[[Tensor], Any], x: Tensor, direction: Tensor) -> Any:
-    return jvp(function, (x,), (direction.expand_as(x),))
-
-
-def _each(function: Callable[[Tensor], Any], directions: Tensor, dim: int = -1) -> Any:
-    # A negative out_dims gives a corrupt shape for results that do not depend on the direction.
-    return substitute(vmap(function)(directions), Tensor, lambda result: result.movedim(0, dim))
-
-
 # These give the value and the Jacobian, [*batch, out - skip, wrt], of all but `skip` outputs.
 Rows = Callable[[Function, Tensor, Sequence[int], int], tuple[Tensor, Tensor]]
 
@@ -141,9 +131,10 @@ def _rows_by_vmap(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tupl
     y, pull = vjp(f, x)[:2]
     if y.shape[-1] - skip > 2 * len(wrt):  # the pullback's own pullback pushes tangents forward
         push = vjp(lambda cotangent: pull(cotangent)[0], torch.zeros_like(y))[1]
-        return y, _each(lambda e: push(e.expand_as(x))[0], _basis(x, wrt))[..., skip:, :]
+        columns = vmap(lambda e: push(e.expand_as(x))[0])(_basis(x, wrt))
+        return y, columns.movedim(0, -1)[..., skip:, :]
     seeds = _basis(y, range(skip, y.shape[-1]))
-    return y, _take(_each(lambda e: pull(e.expand_as(y))[0], seeds, -2), wrt)
+    return y, _take(vmap(lambda e: pull(e.expand_as(y))[0])(seeds).movedim(0, -2), wrt)
 
 
 def _rows_by_loop(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tuple[Tensor, Tensor]:
@@ -153,7 +144,7 @@ def _rows_by_loop(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tupl
         return y, _take(torch.stack([pull(e.expand_as(y)) for e in seeds], -2), wrt)
 
 
-def _by_reverse_mode(
+def _by_rows(
     rows: Rows, function: Function, x: Tensor, request: Request, order: int
 ) -> dict[str, Tensor]:
     def packed(x: Tensor) -> Tensor:
@@ -168,41 +159,15 @@ def _by_reverse_mode(
     return {"value": y, "jacobian": jacobian, "hessian": hessian.unflatten(-2, shape)}
 
 
-def _by_forward_mode(
-    function: Function, x: Tensor, request: Request, order: int
-) -> dict[str, Tensor]:
-    directions = _basis(x, request.wrt)
-
-    def first(x: Tensor) -> Any:
-        if len(request.wrt) > len(request.outputs):
-            return _rows_by_vmap(function, x, request.wrt, 0)
-        y, jacobian = _each(lambda e: _along(function, x, e), directions)
-        return y[..., 0], jacobian
-
-    def twice(e: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (y, slope), (_, curvature) = _along(lambda x: _along(function, x, e), x, e)
-        return y, slope, curvature
-
-    if order == 1:
-        return dict(zip(("value", "jacobian"), first(x), strict=True))
-    if "hessian" in request.want or len(request.outputs) == 1:
-        (y, jacobian), (_, hessian) = _each(lambda e: _along(first, x, e), directions)
-        return {"value": y[..., 0], "jacobian": jacobian[..., 0], "hessian": hessian}
-    y, jacobian, diagonal = _each(twice, directions)
-    return {"value": y[..., 0], "jacobian": jacobian, "hessian_diagonal": diagonal}
-
-
 def _derive(function: Function, x: Tensor, request: Request, method: Method) -> dict[str, Tensor]:
     if request.want == ("value",):
         return {"value": function(x)}
     order = 1 if {"value", "jacobian", "divergence"}.issuperset(request.want) else 2
     # torch.func lacks rules for some ops, and will not run under checkpointing.
-    with contextlib.suppress(RuntimeError):
-        if method.transforms and method.forward_mode:
-            return _by_forward_mode(function, x, request, order)
-        if method.transforms:
-            return _by_reverse_mode(_rows_by_vmap, function, x, request, order)
-    return _by_reverse_mode(_rows_by_loop, function, x, request, order)
+    if method.transforms:
+        with contextlib.suppress(RuntimeError):
+            return _by_rows(_rows_by_vmap, function, x, request, order)
+    return _by_rows(_rows_by_loop, function, x, request, order)
 
 
 def differentiate_model(

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, jacrev, vjp, vmap
 
-from batchops._derivatives import fused
+from batchops._derivatives.fused import prepare
 from batchops._derivatives.general import Method, differentiable, join_outputs
 from batchops._derivatives.mlp import MLP
+from batchops._derivatives.program import Request
 from batchops._derivatives.reading import Fused, Reading
 
 # Runs a model on some inputs with other tensors in the place of the chosen parameters.
@@ -84,12 +85,13 @@ def fuse_parameters(reading: Reading, chosen: Sequence[Tensor]) -> Fused | None:
         return None
     needed = varies[contexts:]
     wanted = [number for number, varied in zip(replay.wanted, varies, strict=True) if varied]
+    prepared = prepare(program, Request((), (), tuple(range(program[-1].width))))
     direct = set(wanted).issubset(numbers)
 
     def jacobians(inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
         parameters, sources = tensors[:count], tensors[count:]
         leading = (*inputs[0].shape[:-1], program[-1].width)
-        found = fused.parameter_jacobian(program, *operands(inputs, sources), needed)
+        found = prepared.parameter_jacobian(*operands(inputs, sources), needed)
         parts = [part for part in found if part is not None]
         if direct or 0 in leading:
             known = dict(zip(wanted, parts, strict=True))

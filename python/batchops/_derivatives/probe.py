@@ -127,12 +127,12 @@ def _run(
     if drawn:
         source = type(drawn[0]).__module__.partition(".")[0]
         raise ValueError(f"model: it draws random numbers from {source}; {_NEEDS}")
-    # torch.func would leave its wrappers in whatever the model stores. Its forward mode looks
-    # through no_grad, and gives zeros for some native code.
+    # torch.func would leave its wrappers in whatever the model stores. It rejects most custom
+    # autograd.Functions and checkpoints, and gives zeros for TorchScript's second derivatives.
     stores = changed or reach.recomputed or effects.overwritten or watcher.replaced
     native = watcher.ops_seen < effects.count or "torch.utils.checkpoint" in reach.libraries
     transforms = not (stores or native or watcher.stops_gradients or reach.holds_compiled_code)
-    method = Method(transforms, effects.forward_mode, watcher.inexact, reach.holds_compiled_code)
+    method = Method(transforms, watcher.inexact, reach.holds_compiled_code)
     return Probed(y.shape[-1], method, effects.reads_values or watcher.reads_values), mixes
 
 

@@ -19,7 +19,6 @@ from batchops._derivatives.symbols import Trace, Unfusable
 from batchops._derivatives.trace import Traced, trace_model
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_prepare = functools.lru_cache(maxsize=128)(prepare)
 
 # Takes the inputs and the tensors that the guards fetched.
 Fused = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
@@ -69,7 +68,7 @@ class Reading:
         """
         traced = self.traced
         assert traced is not None
-        prepared = _prepare(traced.program, request)
+        prepared = prepare(traced.program, request)
         if direct and not (traced.replay.calls or traced.trace.contexts or self.autocast):
             return prepared, traced.replay(self.tensors)
         operands = traced.operands()
