@@ -1,4 +1,6 @@
 // The ops that draw a permutation and apply it in one pass.
+#include <set>
+
 #include "cpu/permutations/kernels.h"
 #include "ops/key.h"
 #include "plan/weights.h"
@@ -43,9 +45,12 @@ void shuffle_weights_(std::vector<Tensor> weights, Tensor key, std::vector<std::
     int64_t key;
   };
   std::vector<Job> jobs;
+  std::set<std::tuple<char*, int64_t, int64_t>> memory_taken;
   for (size_t i = 0; i < weights.size(); ++i) {
     const Strided weight = describe(weights[i], names[i]);
     require_writable(weight);
+    // A tied weight is shuffled once, under its first name.
+    if (!memory_taken.emplace(weight.data, span_bytes(weight), weights[i].numel()).second) continue;
     if (const std::optional<Roles> roles = plan_weight_roles(weight, conv, linear)) {
       jobs.push_back({plan_permute(weight, weight, *roles),
                       static_cast<int64_t>(named_key(model_key, hash_name(names[i])))});

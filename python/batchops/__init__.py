@@ -18,6 +18,7 @@ from batchops._permutations.randperm import invert_permutation, randperm_batched
 from batchops._permutations.shuffle import shuffle, shuffle_
 from batchops._permutations.weights import shuffle_weights_
 
+__version__ = "0.1.0"
 __all__ = [
     "MLP",
     "Derivatives",

@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.types import Device
 
 Ints = int | Sequence[int]
@@ -25,7 +26,8 @@ def as_int(value: Any, name: str, limit: int = 2**63) -> int:
             value = operator.index(value)
         except TypeError:
             raise TypeError(f"{name} must be one integer, but is {value!r}") from None
-    if not -(2**63) <= value < limit:
+    # Comparing a traced size would add a guard on it.
+    if not is_dynamo_compiling() and not -(2**63) <= value < limit:
         raise ValueError(f"{name} must fit in 64 bits, but is {value}")
     return value  # type: ignore[no-any-return]
 
@@ -44,14 +46,14 @@ def is_sequence(value: Any) -> bool:
 
 
 def as_tensor(value: Any, name: str, device: Device = None) -> Tensor:
-    """A tensor to read. Anything else that holds numbers is converted, onto `device`."""
+    """A tensor to read. Anything else that holds numbers is converted, onto `device` or the CPU."""
     if isinstance(value, Tensor):
         _require_plain(value, name)
         return value
-    if isinstance(value, np.ndarray) and not _is_shareable(value):
+    if isinstance(value, np.ndarray) and not is_dynamo_compiling() and not _is_shareable(value):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
-        return torch.as_tensor(value, device=device)
+        return torch.as_tensor(value, device="cpu" if device is None else device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read as a tensor: {error}") from None
 
@@ -70,7 +72,7 @@ def as_writable_tensor(value: Any, name: str) -> Tensor:
                 f"{name} cannot be written in place: the array is read-only, reversed, "
                 "byte-swapped or part of a record"
             )
-        return as_tensor(value, name, "cpu")
+        return as_tensor(value, name)
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{name} is written in place, so it must be a tensor or a NumPy array, "
@@ -94,5 +96,5 @@ def _require_plain(tensor: Tensor, name: str) -> None:
         return
     if hasattr(tensor, "placements") or hasattr(tensor, "local_shards"):
         raise ValueError(f"{name} must not be a sharded tensor; gather it or pass its local shard")
-    if torch.nn.parameter.is_lazy(tensor):
+    if isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
         raise ValueError(f"{name} is not initialised yet; run the module once first")

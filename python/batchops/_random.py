@@ -17,7 +17,7 @@ def draw_key(generator: torch.Generator | None, seed: int | None, device: Device
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
         key = torch.randint(_HIGHEST, (), generator=generator, device=generator.device)
-        return key.to(torch.get_default_device() if device is None else device)
+        return key.to(torch.empty(0).device if device is None else device)
     if generator is not None:
         raise ValueError("pass seed or generator, not both")
     seed = as_int(seed, "seed", limit=2**64)

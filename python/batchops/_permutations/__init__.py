@@ -1,5 +1,5 @@
 """Importing this package registers the rules that torch needs for the permutation ops."""
 
-from batchops._permutations import batching, fakes, gradients
+from batchops._permutations import batching, fakes
 
-__all__ = ["batching", "fakes", "gradients"]
+__all__ = ["batching", "fakes"]

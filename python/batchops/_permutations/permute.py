@@ -5,10 +5,18 @@ from typing import Any, Literal, TypeVar
 
 from torch import Tensor
 
-from batchops._arguments import Ints, TensorLike, as_indices, as_tensor, as_writable_tensor, is_sequence
+from batchops._arguments import (
+    Ints,
+    TensorLike,
+    as_indices,
+    as_tensor,
+    as_writable_tensor,
+    is_sequence,
+)
 from batchops._native import ops
 from batchops._permutations import gradients
 from batchops._permutations.dims import merge_dims_to_keep, read_dims
+from batchops._permutations.in_place import has_lazy_sign, needs_recording, unrecorded
 
 Per = Ints | Literal["all"] | None
 Written = TypeVar("Written", bound=TensorLike | Sequence[TensorLike])
@@ -32,8 +40,7 @@ def apply_permutation(
     x = as_tensor(x, "x")
     perm = as_indices(perm, "perm", x.device)
     x, dims, pers = _read_source(x, perm, dim, per)
-    result: Tensor = gradients.apply_permutation(x, perm, dims, pers, inverse, None)
-    return result
+    return gradients.apply_permutation(x, perm, dims, pers, inverse)
 
 
 def permute_copy_(
@@ -66,14 +73,13 @@ def permute_copy_(
         sources.append(source)
         dims.append(own_dims)
         pers.append(own_pers)
-        is_lazy = target.is_conj() or target.is_neg()
-        is_direct = is_direct and not is_lazy and not gradients.needs_recording(target, source)
+        is_direct = is_direct and not has_lazy_sign(target) and not needs_recording(target, source)
 
     if not is_direct:
         _copy_through_torch(targets, sources, perm, dims, pers, inverse)
     else:
         _permute_copy(
-            [gradients.unrecorded(target) for target in targets],
+            [unrecorded(target) for target in targets],
             sources,
             perm,
             [each for own in dims for each in own],
@@ -119,8 +125,8 @@ def _copy_through_torch(
 ) -> None:
     perm = perm.clone()  # it may be one of the targets
 
-    def permuted(i: int) -> Any:
-        return gradients.apply_permutation(sources[i], perm, dims[i], pers[i], inverse, None)
+    def permuted(i: int) -> Tensor:
+        return gradients.apply_permutation(sources[i], perm, dims[i], pers[i], inverse)
 
     # A trial of every pair finds any fault before the first write.
     for i, target in enumerate(targets):
@@ -132,7 +138,7 @@ def _copy_through_torch(
             )
     for i, target in enumerate(targets):
         result = result if len(targets) == 1 else permuted(i)
-        if gradients.needs_recording(target, result):
+        if needs_recording(target, result):
             target.copy_(result)
         else:
             target.detach().copy_(result.detach())

@@ -1,5 +1,6 @@
 """Permutations as index tensors."""
 
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import torch
@@ -18,7 +19,7 @@ from batchops._native import ops
 from batchops._permutations import gradients
 from batchops._random import draw_key
 
-_randperm = ops.randperm_batched.default
+_randperm: Callable[..., Tensor] = ops.randperm_batched.default
 
 
 @overload
@@ -64,7 +65,7 @@ def randperm_batched(  # type: ignore[misc]
     is_plain = k is None and lengths is None and out is None and dtype is torch.int64
     if is_plain and type(row_offset) is int and not (row_offset or sort or return_inverse):
         # Each argument costs as much as a short row does, so the common call passes few.
-        return _randperm(draw_key(generator, seed, device), shape, n)  # type: ignore[no-any-return]
+        return _randperm(draw_key(generator, seed, device), shape, n)
     k = None if k is None else as_int(k, "k")
     row_offset = as_int(row_offset, "row_offset")
     if not isinstance(dtype, torch.dtype):
@@ -73,12 +74,13 @@ def randperm_batched(  # type: ignore[misc]
         out = _checked_out(out, [*shape, n if k is None else k], dtype)
         dtype, device = out.dtype, out.device if device is None else device
     if lengths is not None:
+        if device is None:
+            device = lengths.device if isinstance(lengths, Tensor) else torch.empty(0).device
         lengths = as_indices(lengths, "lengths", device)
-        device = lengths.device if device is None else device
     key = draw_key(generator, seed, device)
 
     if out is None:
-        perm: Tensor = _randperm(key, shape, n, k, dtype, lengths, row_offset, sort)
+        perm = _randperm(key, shape, n, k, dtype, lengths, row_offset, sort)
     else:
         ops.randperm_batched_(perm := out, key, n, lengths, row_offset, sort)
     if not return_inverse:
@@ -106,5 +108,4 @@ def invert_permutation(perm: TensorLike) -> Tensor:
         raise ValueError("perm must have at least one dim")
     *per, dim = range(perm.ndim)
     positions = torch.arange(perm.shape[-1], device=perm.device).to(perm.dtype).expand_as(perm)
-    inverse: Tensor = gradients.apply_permutation(positions, perm, [dim], per, True, None)
-    return inverse
+    return gradients.apply_permutation(positions, perm, [dim], per, inverse=True)

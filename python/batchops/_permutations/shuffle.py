@@ -9,6 +9,7 @@ from batchops._arguments import Ints, TensorLike, as_int, as_tensor, as_writable
 from batchops._native import ops
 from batchops._permutations import gradients
 from batchops._permutations.dims import merge_dims_to_keep, read_dims
+from batchops._permutations.in_place import needs_recording, unrecorded
 from batchops._random import draw_key
 
 Written = TypeVar("Written", bound=TensorLike)
@@ -44,8 +45,7 @@ def shuffle(
         k = as_int(k, "k")
         x, dims, pers = merge_dims_to_keep(k, x, dims, pers)
     key = draw_key(generator, seed, x.device)
-    result: Tensor = gradients.shuffle(x, key, dims, pers, k, inverse)
-    return result
+    return gradients.shuffle(x, key, dims, pers, k, inverse)
 
 
 def shuffle_(
@@ -61,8 +61,8 @@ def shuffle_(
     tensor = as_writable_tensor(x, "x")
     dims, pers = read_dims(tensor, dim, per)
     key = draw_key(generator, seed, tensor.device)
-    if gradients.needs_recording(tensor, tensor):
+    if needs_recording(tensor, tensor):
         tensor.copy_(gradients.shuffle(tensor, key, dims, pers, None, inverse))
     else:
-        _shuffle_in_place(gradients.unrecorded(tensor), key, dims, pers, inverse)
+        _shuffle_in_place(unrecorded(tensor), key, dims, pers, inverse)
     return x

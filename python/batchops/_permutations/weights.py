@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from batchops._arguments import as_writable_tensor
 from batchops._native import ops
-from batchops._permutations.gradients import needs_recording, unrecorded
+from batchops._permutations.in_place import needs_recording, unrecorded
 from batchops._random import draw_key
 
 LinearMode = Literal["unit", "tensor", "rows", "columns"]
@@ -56,7 +56,7 @@ def shuffle_weights_(
 
 
 def _is_weight(name: str, tensor: Tensor) -> bool:
-    return "weight" in name and (nn.parameter.is_lazy(tensor) or tensor.ndim >= 2)
+    return "weight" in name and (isinstance(tensor, nn.UninitializedParameter) or tensor.ndim >= 2)
 
 
 def _choose(model: Any, select: Callable[[str, Tensor], bool] | None) -> dict[str, Tensor]:
@@ -94,13 +94,14 @@ def _require_live(model: nn.Module, chosen: dict[str, Tensor]) -> None:
     for name, weight in chosen.items():
         if id(weight) not in known and _memory_of(weight) not in map(_memory_of, live):
             raise ValueError(
-                f"the module's state dict holds a copy of {name}; shuffle the state dict and load it"
+                f"state_dict() holds a copy of {name}; shuffle that dict and load it back"
             )
 
 
 def _memory_of(tensor: Tensor) -> Hashable:
     """Equal for tensors that cover the same memory, such as a weight and its transpose."""
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.numel() == 0:
+    has_address = tensor.layout == torch.strided and not tensor.is_meta and tensor.numel() > 0
+    if torch.compiler.is_compiling() or not has_address:  # the op finds ties again when it runs
         return id(tensor)
     axes = sorted(axis for axis in zip(tensor.shape, tensor.stride(), strict=True) if axis[0] > 1)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tuple(axes)

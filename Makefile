@@ -1,0 +1,47 @@
+# Every target sets up what it needs in $(VENV). TORCH picks the release to install there.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch>=2.11
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test test-slow bench lint format clean
+
+demo: $(VENV)/with-test
+	$(BIN)/python -m batchops demo
+
+test: $(VENV)/with-test
+	$(BIN)/python -m pytest
+
+test-slow: $(VENV)/with-test
+	$(BIN)/python -m pytest -m slow
+
+bench: $(VENV)/with-bench
+	$(BIN)/python -m pytest bench $(BENCH)
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/with-lint
+	$(BIN)/ruff check --fix --select I
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+clean:
+	rm -rf build python/batchops/*.so $(VENV)/with-*
+
+$(VENV)/tools:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)' 'setuptools>=77' pybind11 ninja numpy
+	@touch $@
+
+# An editable install with one extra. Only what has changed is compiled again.
+$(VENV)/with-%: $(VENV)/tools setup.py pyproject.toml $(NATIVE)
+	@echo "Installing batchops; compiling the kernels takes a few minutes the first time."
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]'
+	@touch $@
