@@ -90,6 +90,7 @@ MIDDLES = {
     "expanded code": lambda s, h: torch.cat([h[:, 2:], s.vector[:2].expand(len(h), -1)], 1),
     "conversions": lambda s, h: h.to(s.low).double().contiguous() * s.order.type_as(h).to(h.device),
     "new tensor": lambda s, h: h * torch.tensor([1.0, 2, 3, 4, 5, 6]) + torch.tensor(2),
+    "numpy": lambda s, h: h * torch.from_numpy(s.array) + torch.Tensor(s.array).double(),
     "new module": lambda s, h: nn.Softplus(2)(nn.Flatten()(h)),
     "batch norm in eval mode": lambda s, h: s.norm(h),
     "in place": in_place,
@@ -107,6 +108,7 @@ def test_ways_of_writing_a_layer(name):
         low=-torch.rand(6).double(),
         high=torch.rand(1, 6).double(),
         order=torch.randperm(6),
+        array=np.arange(6.0),
         waves=(torch.sin, torch.cos),
         norm=running_norm(),
     )
@@ -178,6 +180,30 @@ class Trainer:
     def fields(self, x, t):
         u, v = self.net(torch.cat([x, t], 1)).unbind(1)
         return x[:, 0] * (1 - x[:, 0]) * u, self.scale * v
+
+
+class Named(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.activation, self.fc0, self.fc1 = "tanh", nn.Linear(3, 4), nn.Linear(4, 2)
+        self.double()
+
+    def forward(self, x):
+        for index in range(2):
+            x = getattr(torch, self.activation)(getattr(self, f"fc{index}")(x))
+        return x
+
+    def train_step(self):
+        return random.random()
+
+
+def test_layers_found_by_name():
+    assert_fused(Named(), points(4, 3))
+
+
+def test_model_that_detaches_its_input_for_autograd():
+    net = chain(3, 8, 2)
+    assert_fused(lambda x: net(x.clone().detach().requires_grad_()), points(4, 3), reference=net)
 
 
 def test_callables():

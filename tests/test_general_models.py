@@ -80,7 +80,7 @@ UNFUSED = {
     "erf": swallowed,
     "reshaped": written_view,
     "prod": inner_gradient,
-    "sinh": lambda s, h: checkpoint(torch.sinh, h, use_reentrant=False),
+    " in Net": lambda s, h: checkpoint(torch.sinh, h, use_reentrant=False),
 }
 
 
@@ -197,6 +197,35 @@ def test_side_effects_happen_once_for_each_call():
     assert copy.deepcopy(model.last).shape == (4, 6)
 
 
+@pytest.mark.parametrize("middle", [torch.sin, torch.erf])
+def test_inside_a_checkpoint(middle):
+    model, x = around(lambda s, h: middle(h * s.a.bias.exp() + 1)), points(4, 3).requires_grad_()
+    jacobian = checkpoint(batchops.jacobian, model, x, use_reentrant=False)
+    assert_close(torch.autograd.grad(jacobian.sum(), x)[0], by_autograd(model, x)[2].sum((1, 2)))
+
+
+@pytest.mark.parametrize("last", [torch.sin, torch.erf])
+def test_model_that_marks_its_input(last):
+    net = chain(3, 4, 2)
+
+    def model(x):
+        x.requires_grad = True
+        return last(net(x))
+
+    assert_matches(model, points(4, 3), reference=lambda x: last(net(x)))
+
+
+def test_model_that_calls_batchops():
+    net = chain(3, 4, 1)
+    assert_matches(lambda x: batchops.jacobian(net, x)[:, 0], points(4, 3))
+
+
+def test_other_devices_take_the_general_path():
+    model, x = chain(3, 4, 2).to("meta"), points(5, 3).to("meta")
+    assert "on meta" in batchops.explain(model, x).reason
+    assert batchops.hessian(model, x).shape == (5, 2, 3, 3)
+
+
 def test_model_is_left_as_it_was():
     model = chain(3, 5, 2)
     before = pickle.dumps(copy.copy(model))
@@ -218,6 +247,8 @@ REFUSED = {
     "add in Net mixes": lambda s, h: h + h[:1].roll(1, 1) * 2 + h.flip(0),
     "moves data along the batch": lambda s, h: h.roll(1, 0),
     "mul in Net mixes": lambda s, h: h * h[:, 0].flip(0)[:, None],
+    "no path from its inputs": lambda s, h: h.detach(),
+    "requires_grad in Net follows detach": lambda s, h: h + h.detach().requires_grad_(),
     "row for each sample": lambda s, h: h[:3],
 }
 

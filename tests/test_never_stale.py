@@ -1,7 +1,6 @@
 """Whatever changes what a model computes changes the next result."""
 
 import collections
-import copy
 import dataclasses
 import functools
 import gc
@@ -164,7 +163,7 @@ HELD = {
 @pytest.mark.parametrize("name", HELD)
 def test_changes_to_what_a_module_holds(name):
     held, read, change = HELD[name]
-    model = around(lambda s, h: h * s.read(s.held), held=copy.copy(held), read=read)
+    model = around(lambda s, h: h * s.read(s.held), held=held, read=read)
     assert_follows(model, lambda: change(model.held))
 
 
@@ -321,6 +320,15 @@ def test_branch_that_starts_to_mix_samples():
     batchops.jacobian(model, X)
     model.on.fill_(True)
     with pytest.raises(ValueError, match="mixes"):
+        batchops.jacobian(model, X)
+
+
+def test_mixing_that_small_values_hide():
+    def model(x):
+        return x / x.square().sum().clamp(min=1)
+
+    batchops.jacobian(model, X / 100)
+    with pytest.raises(ValueError, match="sum mixes"):
         batchops.jacobian(model, X)
 
 

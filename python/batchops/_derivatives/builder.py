@@ -69,6 +69,10 @@ class Builder:
         picks = tuple(zip(sources, features, strict=True))
         return int(self.add(Columns(len(picks), picks))[0] // _STEP)
 
+    def reads_inputs(self, cells: Cells) -> bool:
+        """Whether all of these are columns of the inputs, with nothing computed from them."""
+        return all(isinstance(self._steps[at], Input) for at in (cells // _STEP).flat)
+
     def activate(self, cells: Cells, function: Function, a: float = 0.0, b: float = 0.0) -> Cells:
         if (function, a, b) == (Function.AFFINE, 1, 0):
             return cells.copy()

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from types import CodeType
 
 _BY_NAME = {"getattr", "hasattr"}
-_REFLECTION = {
-    *("vars", "dir", "setattr", "delattr", "attrgetter", "methodcaller", "asdict", "astuple"),
-    *("__dict__", "__getattr__", "__getattribute__", "__setattr__", "getattr", "hasattr"),
+_COMPUTING = {
+    *("getattr", "hasattr", "setattr", "delattr", "attrgetter", "methodcaller"),
+    *("__getattr__", "__getattribute__", "__setattr__"),
 }
+_LISTING = {"vars", "dir", "asdict", "astuple", "__dict__", "__dataclass_fields__"}
 _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL")
 
 
@@ -20,7 +21,8 @@ class Names:
     stored: set[str] = field(default_factory=set)  # attributes and globals written
     imports: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
-    reflects: bool = False  # whether it reaches attributes by computed names
+    computes_names: bool = False  # whether it passes getattr or the like a name that is no literal
+    lists_names: bool = False  # whether it can go through all of an object's attributes
 
 
 def _literal_name(arguments: list[dis.Instruction]) -> str | None:
@@ -54,14 +56,16 @@ def _scan(code: CodeType, names: Names) -> None:
             names.attributes.add(name)
         if name in _BY_NAME and (literal := _literal_name(instructions[position + 1 :])):
             names.attributes.add(literal)
-        elif name in _REFLECTION:
-            names.reflects = True
-    names.reflects |= any(instruction.opname == "MATCH_CLASS" for instruction in instructions)
+        elif name in _COMPUTING:
+            names.computes_names = True
+        names.lists_names |= name in _LISTING
+    names.lists_names |= any(instruction.opname == "MATCH_CLASS" for instruction in instructions)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _scan(constant, names)
-        elif isinstance(constant, str):
-            names.strings.add(constant)
+        else:
+            parts = constant if isinstance(constant, (tuple, frozenset)) else [constant]
+            names.strings.update(part for part in parts if isinstance(part, str))
 
 
 @functools.lru_cache(maxsize=512)

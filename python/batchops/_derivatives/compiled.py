@@ -16,7 +16,12 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._ops import HigherOrderOperator
 
 from batchops._derivatives.arguments import check_call, make_request
-from batchops._derivatives.general import Method, differentiate_model, join_outputs
+from batchops._derivatives.general import (
+    Method,
+    differentiate_model,
+    join_outputs,
+    widen_under_autocast,
+)
 from batchops._derivatives.parameters import (
     fuse_parameters,
     general_parameter_jacobians,
@@ -164,9 +169,7 @@ def _plan_parameter_jacobian(context: ComptimeContext) -> None:
 
 def _stubs(output: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """Tensors that have the results' shapes, and require gradients if the results will."""
-    total = output.sum()
-    if torch.is_autocast_enabled(output.device.type):
-        total = total.to(torch.promote_types(total.dtype, torch.float32))
+    total = widen_under_autocast(output).sum()
     zeros = [total.new_zeros((*output.shape[:-1], *shape)) for shape in shapes]
     return [total * zero for zero in zeros]
 

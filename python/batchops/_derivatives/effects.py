@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchops._derivatives.tape import collect
@@ -36,9 +37,13 @@ class DrawsRandomNumbers(Exception):
     pass
 
 
-def _address(tensor: Tensor) -> int:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if plain else 0
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter, FakeTensor) and tensor.layout == torch.strided
+
+
+def _storage(tensor: Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()._cdata if is_plain(tensor) else 0
 
 
 class Effects(TorchDispatchMode):
@@ -50,6 +55,7 @@ class Effects(TorchDispatchMode):
         self.count = 0
         self.writes = False
         self.overwritten: list[tuple[Tensor, Tensor]] = []
+        self.literals: list[Tensor] = []  # made from Python numbers or NumPy arrays
         self._made: set[int] = set()
 
     @classmethod
@@ -71,11 +77,14 @@ class Effects(TorchDispatchMode):
             written += ["running_mean", "running_var"]
         for tensor in collect([given.get(name) for name in written]):
             self.writes = True
-            if _address(tensor) not in self._made:
+            if _storage(tensor) not in self._made:
                 self.overwritten.append((tensor, tensor.detach().clone()))
+        literal = func is torch.ops.aten.lift_fresh.default
+        if literal:
+            self.literals.append(args[0])
         result = func(*args, **kwargs)
-        if "lift_fresh" in schema.name or not any(part.alias_info for part in schema.returns):
-            self._made.update(map(_address, collect(result)))
+        if literal or not any(part.alias_info for part in schema.returns):
+            self._made.update(map(_storage, collect(result)))
         return result
 
     def undo(self) -> None:

@@ -64,6 +64,7 @@ EXACT: dict[object, Callable[..., Any]] = {
     functional.layer_norm: _layer_norm,
     torch.layer_norm: _layer_norm,
     functional.instance_norm: _instance_norm,
+    Tensor.requires_grad.__set__: Tensor.requires_grad_,  # type: ignore[attr-defined]
     torch._weight_norm: _weight_norm,
     **{function: _with_plain_attention(function) for function in _ATTENTION},
 }

@@ -55,6 +55,12 @@ def differentiable() -> Iterator[None]:
         yield
 
 
+def widen_under_autocast(result: Tensor) -> Tensor:
+    if result.is_meta or not torch.is_autocast_enabled(result.device.type):
+        return result
+    return result.to(torch.promote_types(result.dtype, torch.float32))
+
+
 def join_outputs(output: Any, batch: Sequence[int]) -> Tensor:
     """Whatever a model returns, as [*batch, out]."""
     parts = []
@@ -90,7 +96,7 @@ def on_columns(model: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Fun
     return function, torch.cat(list(inputs), -1)
 
 
-def pullback(function: Function, x: Tensor, create_graph: bool = True) -> tuple[Tensor, Function]:
+def pullback(function: Function, x: Tensor, probing: bool = False) -> tuple[Tensor, Function]:
     """Like vjp, but by plain autograd where possible, which takes any autograd.Function."""
     if torch._C._are_functorch_transforms_active():
         y, transformed = vjp(function, x)  # type: ignore[misc]
@@ -99,16 +105,16 @@ def pullback(function: Function, x: Tensor, create_graph: bool = True) -> tuple[
     y = function(x + offset)
 
     def pull(cotangent: Tensor) -> Tensor:
-        if not y.requires_grad:
-            return torch.zeros_like(x)
-        # A scalar output spares autograd.grad its shape checks, which import sympy.
-        (gradient,) = torch.autograd.grad(
-            (y * cotangent).sum(),
-            offset,
-            retain_graph=True,
-            create_graph=create_graph,
-            allow_unused=True,
-        )
+        gradient = None
+        if y.requires_grad:
+            (gradient,) = torch.autograd.grad(
+                y, offset, cotangent, retain_graph=True, create_graph=not probing, allow_unused=True
+            )
+        if gradient is None and probing:
+            raise ValueError(
+                "model: autograd finds no path from its inputs to its output; does it pass them"
+                " through detach, no_grad or NumPy?"
+            )
         return torch.zeros_like(x) if gradient is None else gradient
 
     return y, pull
@@ -190,7 +196,5 @@ def differentiate_model(
             found["laplacian"] = found["hessian_diagonal"].sum(-1)
         if "divergence" in wanted:
             found["divergence"] = found["jacobian"].diagonal(0, -2, -1).sum(-1)
-        results = [found[name].contiguous() for name in request.want]
-    if torch.is_autocast_enabled(x.device.type):
-        results = [r.to(torch.promote_types(r.dtype, torch.float32)) for r in results]
+        results = [widen_under_autocast(found[name]).contiguous() for name in request.want]
     return results if tracked else [result.detach() for result in results]

@@ -1,29 +1,34 @@
 """Which code is trusted to depend on its arguments alone, and which objects hide state."""
 
 import collections
+import enum
 import functools
+import logging
 import re
 import sys
 import types
 import typing
 
+import numpy as np
 import torch
 
 _TRUSTED = {
     *("torch", "numpy", "math", "cmath", "operator", "functools", "itertools", "collections"),
     *("builtins", "typing", "types", "abc", "enum", "numbers", "copy", "dataclasses"),
-    *("contextlib", "warnings", "logging"),
+    *("contextlib", "warnings", "logging", "weakref", "batchops"),
 }
 _IMPURE = re.compile(
     r"builtins\.(open|input|eval|exec|globals|id|hash|__import__)$"
     r"|numpy\.(.*\.)?(random|load|genfromtxt|fromfile|memmap)"
-    r"|torch\.(.*\.)?(backends|distributed|load$|from_file|initial_seed|get_(num|default|autocast)"
-    r"|is_(autocast|inference_mode)|are_deterministic)"
+    r"|torch\.(.*\.)?(distributed|load$|from_file|initial_seed|get_(num|default|autocast)"
+    r"|is_inference_mode|are_deterministic)"
 )
 # Layers are followed like the user's own code, to learn which of their attributes they read.
-_LAYERS = re.compile(r"torch\.nn\.(modules\.(?!module$|container$)|utils\.parametriz)")
+_LAYERS = re.compile(
+    r"torch\.nn\.(modules\.(?!module$|container$)|utils\.parametriz)|batchops\._derivatives\.mlp"
+)
 _NO_LOGIC = re.compile(
-    r"(builtins|abc|typing|types|torch|torch\._C)$"
+    r"(batchops.*|builtins|abc|typing|types|torch|torch\._C)$"
     r"|torch\.nn\.(modules|parameter|utils\.parametriz)"
 )
 _TRANSPARENT = {
@@ -33,9 +38,25 @@ _TRANSPARENT = {
 }
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
+# Immutable things, compared by value and by identity.
+VALUES = (int, float, complex, str, bytes, range, np.generic, np.dtype, torch.device, torch.Size)
+SINGLETONS = (
+    *(type(None), type(...), type(NotImplemented), enum.Enum, logging.Logger, np.ufunc),
+    *(torch.dtype, torch.layout, torch.memory_format, type(np.concatenate)),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+    type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
+)
+
+
+def is_value(value: object) -> bool:
+    if isinstance(value, (tuple, frozenset)):
+        return all(map(is_value, value))
+    return isinstance(value, (*VALUES, *SINGLETONS))
+
 
 def _package(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+    return str(module).partition(".")[0]
 
 
 def is_trusted(module: str | None) -> bool:
@@ -44,7 +65,7 @@ def is_trusted(module: str | None) -> bool:
 
 
 def is_layer_code(module: str | None) -> bool:
-    return bool(_LAYERS.match(module or ""))
+    return bool(_LAYERS.match(str(module)))
 
 
 def has_library_logic(cls: type) -> bool:

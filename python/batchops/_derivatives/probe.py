@@ -20,19 +20,23 @@ from batchops._derivatives.tape import collect
 
 _NEEDS = "per-sample derivatives need a model that treats each sample alone and is not random"
 _EXPORTS_VALUES = ("tolist", "numpy", "array", "data_ptr", "dlpack")
+_TRACKS = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 
 
 @dataclass
 class Probed:
     width: int  # of the output
     method: Method
-    reads_values: bool  # whether other tensor values could take it down another branch
+    unguarded: str | None  # what could make it mix samples on another call
 
 
 class _Watcher(TorchFunctionMode):
-    def __init__(self, reach: Reach, keep_results: bool = False) -> None:
+    def __init__(self, reach: Reach, batch: torch.Size, keep_results: bool = False) -> None:
         super().__init__()
         self.reach = reach
+        self.batch = batch
+        self.reduction: str | None = None
+        self.detaches = False
         self.effects = Effects()
         self.ops_seen = 0  # any others were called from native code, such as TorchScript
         self.refusal: str | None = None
@@ -42,15 +46,30 @@ class _Watcher(TorchFunctionMode):
         self.replaced: list[tuple[Tensor, Tensor]] = []
 
     def _refuse(self, func: Any, why: str) -> ValueError:
-        self.refusal = f"model: {locate(func, self.reach.modules)} {why}; {_NEEDS}"
+        self.refusal = f"model: {locate(func, self.reach.modules)} {why}"
         return ValueError(self.refusal)
+
+    def _reduces_batch(self, args: Any, result: Any) -> bool:
+        """A clamp or a ReLU after such an op can hide its mixing, for some values only."""
+        rank = len(self.batch)
+        return math.prod(self.batch) > 1 and any(
+            x.shape[:rank] == self.batch != y.shape[:rank] and y.numel() < x.numel()
+            for y in collect(result)
+            if y.requires_grad
+            for x in collect(args)
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         if func is functional.batch_norm and kwargs["training"]:
-            raise self._refuse(func, "uses the statistics of the batch (call model.eval())")
+            raise self._refuse(
+                func, f"uses the statistics of the batch (call model.eval()); {_NEEDS}"
+            )
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             self.replaced.append((args[0], args[0].data))
+        if self.detaches and func in _TRACKS and not args[0].requires_grad:
+            raise self._refuse(func, "follows detach, which hides the inputs' effect (remove both)")
+        self.detaches |= name == "detach" and args[0].requires_grad
         self.stops_gradients |= not torch.is_grad_enabled() or name in ("grad", "backward")
         self.inexact |= func in EXACT
         self.reads_values |= name in _EXPORTS_VALUES
@@ -59,8 +78,10 @@ class _Watcher(TorchFunctionMode):
             result = EXACT.get(func, func)(*args, **kwargs)
         except DrawsRandomNumbers:
             advice = " (call model.eval())" if "dropout" in name else ""
-            raise self._refuse(func, f"draws random numbers{advice}") from None
+            raise self._refuse(func, f"draws random numbers{advice}; {_NEEDS}") from None
         self.ops_seen += self.effects.count - before
+        if self._reduces_batch(args, result):
+            self.reduction = locate(func, self.reach.modules)
         if self.keep_results:
             where = locate(func, self.reach.modules)
             self.results += [(where, tensor) for tensor in collect(result) if tensor.requires_grad]
@@ -78,17 +99,17 @@ def _halves(batch: Sequence[int], device: torch.device) -> Iterator[Tensor]:
 
 
 def _any(mask: Tensor) -> bool:
-    return bool(torch.func.debug_unwrap(mask).any())
+    return not mask.is_meta and bool(torch.func.debug_unwrap(mask).any())
 
 
 def _mixes(y: Tensor, pull: Callable[[Tensor], Tensor]) -> bool:
+    zeros = torch.zeros_like(y)
+    usable = ~pull(zeros).isnan()
     # NaN is sent back instead of a number because it also passes through weights that are zero now.
-    for half in _halves(y.shape[:-1], y.device):
-        zeros = torch.zeros_like(y)
-        leaked = pull(zeros.masked_fill(half, math.nan)).isnan() & ~half
-        if _any(leaked) and _any(leaked & ~pull(zeros).isnan()):
-            return True
-    return False
+    return math.prod(y.shape[:-1]) > 1 and any(
+        _any(pull(zeros.masked_fill(half, math.nan)).isnan() & ~half & usable)
+        for half in _halves(y.shape[:-1], y.device)
+    )
 
 
 def _first_mixer(results: Sequence[tuple[str, Tensor]], x: Tensor) -> str:
@@ -113,8 +134,8 @@ def _run(
             return function(columns)
 
     try:
-        y, pull = pullback(watched, x, create_graph=False)
-        mixes = math.prod(x.shape[:-1]) > 1 and _mixes(y, pull)
+        y, pull = pullback(watched, x, probing=True)
+        mixes = _mixes(y, pull)
     except DrawsRandomNumbers:
         raise ValueError(f"model: it draws random numbers; {_NEEDS}") from None
     finally:
@@ -133,7 +154,8 @@ def _run(
     native = watcher.ops_seen < effects.count or "torch.utils.checkpoint" in reach.libraries
     transforms = not (stores or native or watcher.stops_gradients or reach.holds_compiled_code)
     method = Method(transforms, watcher.inexact, reach.holds_compiled_code)
-    return Probed(y.shape[-1], method, effects.reads_values or watcher.reads_values), mixes
+    reads = "the values in a tensor" if effects.reads_values or watcher.reads_values else None
+    return Probed(y.shape[-1], method, reads or watcher.reduction), mixes
 
 
 def probe_model(model: Callable[..., Any], inputs: Sequence[Tensor], reach: Reach) -> Probed:
@@ -143,12 +165,15 @@ def probe_model(model: Callable[..., Any], inputs: Sequence[Tensor], reach: Reac
     quiet = torch.autograd.set_detect_anomaly(False) if watching else contextlib.nullcontext()
     with differentiable(), quiet:
         function, x = on_columns(model, inputs)
-        probed, mixes = _run(function, x, reach, _Watcher(reach))
+        probed, mixes = _run(function, x, reach, _Watcher(reach, x.shape[:-1]))
         if not mixes:
             return probed
         where = "it"
         if not torch._C._are_functorch_transforms_active():
-            watcher, x = _Watcher(reach, keep_results=True), x.detach().requires_grad_()
+            watcher, x = (
+                _Watcher(reach, x.shape[:-1], keep_results=True),
+                x.detach().requires_grad_(),
+            )
             _run(function, x, reach, watcher)
             where = _first_mixer(watcher.results, x)
     raise ValueError(f"model: {where} mixes the samples of the batch; {_NEEDS}")

@@ -9,7 +9,6 @@ import builtins
 import collections
 import enum
 import functools
-import logging
 import sys
 import types
 import weakref
@@ -18,7 +17,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -26,11 +24,14 @@ from batchops._C import Op
 from batchops._derivatives.bytecode import names_in
 from batchops._derivatives.guards import ABSENT, GuardWriter
 from batchops._derivatives.libraries import (
+    SINGLETONS,
+    VALUES,
     has_library_logic,
     hides_state,
     is_impure,
     is_layer_code,
     is_trusted,
+    is_value,
 )
 from batchops._derivatives.snapshot import Snapshot, contents, is_generator
 
@@ -41,14 +42,6 @@ _MEMBERS = ("_parameters", "_buffers", "_modules")
 # What calling a module reads without naming it in any code that the walk follows.
 _IMPLICIT = {"forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", "__iter__"}
 _NEVER_CALLED = {"__init__", "__new__", "__repr__", "__setstate__", "__getstate__", "__del__"}
-_VALUES = (int, float, complex, str, bytes, range, np.generic, np.dtype, torch.device, torch.Size)
-_SINGLETONS = (
-    *(type(None), type(...), type(NotImplemented), enum.Enum, logging.Logger, np.ufunc),
-    *(torch.dtype, torch.layout, torch.memory_format, type(np.concatenate)),
-    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-    *(types.GetSetDescriptorType, types.MemberDescriptorType),
-    type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
-)
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     staticmethod: ("__func__",),
@@ -58,10 +51,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _is_value(value: object) -> bool:
-    if isinstance(value, (tuple, frozenset)):
-        return all(map(_is_value, value))
-    return isinstance(value, (*_VALUES, *_SINGLETONS))
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
 
 
 def _array_facts(array: np.ndarray) -> tuple[object, ...]:
@@ -70,6 +61,12 @@ def _array_facts(array: np.ndarray) -> tuple[object, ...]:
 
 def _class_attribute(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
+
+
+def _could_be_spelled(name: str, pieces: set[str]) -> bool:
+    """Whether code that holds these strings could build `name` by joining or splitting them."""
+    name = name.lower()
+    return name.strip("_").isdigit() or any(piece in name or name in piece for piece in pieces)
 
 
 @dataclass
@@ -98,7 +95,7 @@ class Reach:
         self._stored: set[str] = set()
         self.recomputed: set[str] = set()  # attributes that weight_norm sets on every call
         self._strings: set[str] = set()
-        self._reflects = False
+        self._computes_names = self._lists_names = False
         self._seen: dict[int, tuple[object, int]] = {}
         self._classes: dict[type, int] = {}
         self._constructed: set[type] = set()
@@ -125,14 +122,21 @@ class Reach:
         stored = self._stored | self.recomputed
         if self._names & {"train", "eval"}:
             stored.add("training")
-        return self.snapshot.restore(None if self._reflects else stored) - self.recomputed
+        reflects = self._computes_names or self._lists_names
+        return self.snapshot.restore(None if reflects else stored) - self.recomputed
 
     def _follow_names(self) -> None:
-        names = self._names | self._strings if self._reflects else self._names
+        names = self._names
+        if self._computes_names:
+            names = names | {text for text in self._strings if text.isidentifier()}
+            self._lists_names |= not names.isdisjoint(("__name__", "__qualname__", "fields", "chr"))
+        pieces = {text.lower() for text in self._strings if text}
         for space in self._namespaces:
             wanted = names if space.guard_absent else names & space.present
-            if self._reflects:
+            if self._lists_names:
                 wanted = wanted.union(space.reflected)
+            elif self._computes_names:
+                wanted = wanted.union(n for n in space.reflected if _could_be_spelled(n, pieces))
             for name in sorted(wanted - space.followed):
                 space.followed.add(name)
                 space.follow(sys.intern(name))
@@ -152,17 +156,22 @@ class Reach:
         writer, cls = self.writer, type(value)
         if value is ABSENT:
             writer.test(Op.ABSENT, slot)
-        elif issubclass(cls, _SINGLETONS):
+        elif issubclass(cls, SINGLETONS):
             writer.test(Op.IS, slot, value)
             if issubclass(cls, enum.Enum):
                 self._class(cls, slot, Op.TYPE)
-                self._add_attribute(value, slot, "_value_", name)
-        elif issubclass(cls, _VALUES) or (cls is frozenset and _is_value(value)):
+                for part in ("_name_", "_value_"):
+                    self._add_attribute(value, slot, part, name)
+        elif issubclass(cls, VALUES) or (cls is frozenset and is_value(value)):
             writer.test(Op.EQUALS, slot, value)
-            if cls is str:
-                self._strings.add(value)
+            self._strings.update(
+                filter(_is_text, value if isinstance(value, frozenset) else [value])
+            )
         elif cls is tuple:
             self._elements(value, slot, name)
+        elif cls is weakref.ref:
+            writer.test_type(slot, value)
+            self._add(value(), Op.APPLY, slot, weakref.ref.__call__, name)
         elif cls in _PARTS:
             writer.test_type(slot, value)
             for part in _PARTS[cls]:
@@ -188,9 +197,10 @@ class Reach:
             self._queue.append((values[index], element, f"{name}.{index}"))
 
     def _entries(self, entries: dict[Any, Any], slot: int, name: str) -> None:
-        if not all(map(_is_value, entries)):
+        if not all(map(is_value, entries)):
             self._give_up(f"the keys of {name}")
         self.snapshot.keep_container(entries)
+        self._strings.update(filter(_is_text, entries))
         slots = self.writer.values(slot, list(entries))
         for (key, value), entry in zip(entries.items(), slots, strict=True):
             self._queue.append((value, entry, f"{name}.{key}".lstrip(".")))
@@ -250,8 +260,10 @@ class Reach:
         names, scope = names_in(function.__code__), function.__globals__
         self._names |= names.attributes
         self._stored |= names.stored
-        self._strings |= names.strings
-        self._reflects |= names.reflects and not library
+        if not library:
+            self._strings |= names.strings
+            self._computes_names |= names.computes_names
+            self._lists_names |= names.lists_names
         if not names.stored.isdisjoint(names.globals):
             self.snapshot.keep_namespace(scope)
         for name in names.globals:
@@ -306,7 +318,7 @@ class Reach:
             self._add(_class_attribute(cls, name), Op.CLASS_ATTRIBUTE, slot, name, name)
 
         defined = {name for base in own for name in vars(base)}
-        special = {name for name in defined if name.startswith("__")}
+        special = {name for name in defined if name.startswith("__") and "annotate" not in name}
         for name in sorted(special if constructed else special - _NEVER_CALLED):
             if callable(_class_attribute(cls, name)) and name not in _IMPLICIT:
                 follow(name)
@@ -383,7 +395,7 @@ class Reach:
         if isinstance(owner, nn.Module):
             self.modules[id(owner)] = (owner, name)
             if whole:
-                self._names.update(key for key, value in scope.items() if _is_value(value))
+                self._names.update(key for key, value in scope.items() if is_value(value))
             whole = isinstance(owner, (nn.ParameterList, nn.ParameterDict))
             self._names.update({"_compiled_call_impl"} & present)
             for kind in present.intersection(_HOOKS):

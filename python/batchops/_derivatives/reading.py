@@ -1,5 +1,6 @@
 """Reads a model for one call: a layer program or the reason for having none, and the guards."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from batchops._C import GuardedCache, Op
 from batchops._derivatives.arguments import check_call
+from batchops._derivatives.effects import is_plain
 from batchops._derivatives.fused import prepare
 from batchops._derivatives.general import MODEL_LOCK, Method, uncompiled
 from batchops._derivatives.guards import GuardWriter
@@ -22,6 +24,13 @@ _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 # Takes the inputs and the tensors that the guards fetched.
 Fused = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]
+
+
+def _outside_checkpoint() -> contextlib.AbstractContextManager[object]:
+    """A checkpoint counts the tensors saved, and its second run will not read the model again."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 class Reading:
@@ -50,7 +59,7 @@ class Reading:
             self.reach = Reach(self._writer, model, 0)
             self.unguarded = self.reach.unguarded
             self._require_initialised()
-            with uncompiled(self.reach.holds_compiled_code):
+            with uncompiled(self.reach.holds_compiled_code), _outside_checkpoint():
                 try:
                     self.traced = self._trace(model, inputs)
                 except Unfusable as error:
@@ -113,8 +122,10 @@ class Reading:
         for shape in shapes[1:]:
             for size, first in zip(shape[:-1], shapes[0], strict=False):
                 writer.test(Op.SAME, size, first)
-        autocast = functools.partial(torch.is_autocast_enabled, "cpu")
-        writer.test(Op.IS, writer.load(Op.CALL, 0, autocast), self.autocast)
+        autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled  # the quicker to ask
+        if autocast():
+            autocast = functools.partial(torch.is_autocast_enabled, "cpu")
+        writer.test(Op.IS, writer.load(Op.CALL, 0, autocast), autocast())
         return shapes[0][:-1]
 
     def _require_initialised(self) -> None:
@@ -129,7 +140,7 @@ class Reading:
             raise Unfusable(f"the kernels run on the CPU, and the inputs are on {inputs[0].device}")
         if len(dtypes) > 1 or not dtypes.issubset(_DTYPES):
             raise Unfusable(f"the inputs are {' and '.join(sorted(map(str, dtypes)))}")
-        if any(type(x) not in (Tensor, nn.Parameter) for x in inputs):
+        if not all(map(is_plain, inputs)):
             raise Unfusable("an input is a subclass of Tensor")
         if self.reach.hook:
             raise Unfusable(self.reach.hook)
@@ -186,7 +197,6 @@ class Reading:
                     ) from error
             raise
         self.width, self.method = probed.width, probed.method
-        if probed.reads_values:
-            self.unguarded = self.unguarded or "the values in a tensor"
+        self.unguarded = self.unguarded or probed.unguarded
         for tensor, slot in self.reach.tensors.values():
             self._writer.test_tensor(slot, tensor)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchops._derivatives.rules import rule
+from batchops._derivatives.rules import RULES, rule
 from batchops._derivatives.symbols import Symbol, Trace, Unfusable
 
 
@@ -233,7 +233,19 @@ def repeat(input: Symbol, *counts: Any) -> Symbol:
 
 @rule("clone")
 def clone(input: Symbol) -> Symbol:
-    return input.holding(input.cells.copy())
+    copy = input.holding(input.cells.copy())
+    copy.detached = input.detached
+    return copy
+
+
+@rule("detach")
+def detach(input: Symbol) -> Symbol:
+    """For `x.clone().detach().requires_grad_()`, by which models ready an input for autograd."""
+    if not input.origin.builder.reads_inputs(input.cells):
+        raise Unfusable("it stops gradients")
+    alias = contiguous(input)
+    alias.detached = True
+    return alias
 
 
 @rule("contiguous")
@@ -245,7 +257,11 @@ def contiguous(input: Symbol) -> Symbol:
 def requires_grad_(input: Symbol, requires_grad: bool = True) -> Symbol:
     if not requires_grad:
         raise Unfusable("it stops gradients")
+    input.detached = False
     return input
+
+
+RULES[Tensor.requires_grad.__set__] = requires_grad_  # type: ignore[attr-defined]
 
 
 def _require_no_conversion(x: Symbol, options: Sequence[Any]) -> None:

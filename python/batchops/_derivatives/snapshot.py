@@ -20,7 +20,7 @@ def contents(cell: CellType) -> Any:
 
 def is_generator(value: object) -> bool:
     """Whether this draws random numbers outside torch."""
-    if type(value).__module__.startswith("numpy.random"):  # numpy imports it only on first use
+    if str(type(value).__module__).startswith("numpy.random"):  # numpy imports it only on first use
         return isinstance(value, (np.random.RandomState, np.random.Generator))
     return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
 

@@ -22,6 +22,7 @@ class Symbol(Tensor):
     origin: "Trace"
     batch: tuple[int, ...]
     cells: Cells
+    detached = False
 
     def __new__(cls, trace: "Trace", batch: tuple[int, ...], cells: Cells) -> "Symbol":
         symbol: Symbol = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined,assignment]

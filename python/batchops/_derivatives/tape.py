@@ -97,5 +97,13 @@ class Tape:
             self._calls.append(_Call(function, args, kwargs, numbers))
         return result
 
+    def freeze(self, tensor: Tensor) -> None:
+        """Records a copy of a tensor that was made by no call that can be replayed."""
+        if id(tensor) not in self._numbers:
+            array, number = tensor.numpy().copy(), self.number(tensor)
+            self._calls.append(
+                _Call(torch.tensor, (array,), {"device": "cpu"}, range(number, number + 1))
+            )
+
     def replay(self, wanted: Sequence[int]) -> Replay:
         return Replay(self._calls, wanted)

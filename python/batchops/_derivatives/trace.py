@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from batchops._derivatives import rules_math, rules_shape  # noqa: F401  (they fill RULES)
-from batchops._derivatives.effects import Effects, locate, name_of
+from batchops._derivatives.effects import Effects, is_plain, locate, name_of
 from batchops._derivatives.exact import EXACT
 from batchops._derivatives.program import Program
 from batchops._derivatives.reach import Reach
@@ -22,6 +22,7 @@ from batchops._derivatives.tape import Replay, collect
 _FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_cuda")
 _DESCRIBES = {function for name in _FACTS for function in spellings(name)}
 _CHANGES = (Tensor.requires_grad_, Tensor.register_hook, Tensor.backward, Tensor.detach_)
+_REATTACH = {Tensor.clone, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 Operands = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
@@ -70,11 +71,14 @@ class _Tracer(TorchFunctionMode):
         tensors = collect((args, kwargs))
         constants = [tensor for tensor in tensors if not isinstance(tensor, Symbol)]
         for tensor in constants:
-            plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-            if not plain or not tensor.is_cpu:
+            if not is_plain(tensor) or not tensor.is_cpu:
                 raise Unfusable("it takes a tensor that is not a plain, dense one on the CPU")
+            if tensor.dtype != torch.bfloat16 and any(tensor is t for t in self.effects.literals):
+                self.trace.tape.freeze(tensor)
         if len(constants) == len(tensors):
             return self._apply_to_constants(func, args, kwargs, constants)
+        if func not in _REATTACH and any(isinstance(x, Symbol) and x.detached for x in tensors):
+            raise Unfusable("it takes a detached tensor")
         if func not in RULES:
             raise Unfusable("it has no fused kernel")
         return RULES[func](*args, **{_ALIASES.get(key, key): kwargs[key] for key in kwargs})
@@ -98,7 +102,7 @@ class _Tracer(TorchFunctionMode):
 def _output_cells(output: Any, trace: Trace) -> Any:
     parts = output if isinstance(output, (tuple, list)) and output else [output]
     for part in parts:
-        if not isinstance(part, Symbol) or part.cells.size == 0:
+        if not isinstance(part, Symbol) or part.detached or part.cells.size == 0:
             raise Unfusable("its output does not depend on its inputs")
         if part.batch != trace.batch:
             trace.depends_on_batch = True
