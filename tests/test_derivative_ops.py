@@ -207,26 +207,30 @@ def test_backward_is_deterministic():
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 
 
-MEMORY_PROBE = """
+PEAK_MEMORY_PROBE = """
 import resource, sys, torch
+sys.path.insert(0, {tests!r})
 from random_programs import mlp
 
-def peak_after(batch):
+def peak_after(batch, calls):
     case = mlp((2, 50, 50, 1), (1,), ["laplacian"]).to(torch.float32)
     case.inputs = [torch.randn(2, batch).T]
-    case.fused()[0].sum().backward()
+    for _ in range(calls):
+        case.fused()[0].sum().backward()
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
-print(-peak_after(10**4) + peak_after(10**6))
+print(peak_after(10**4, 5), peak_after(1, 10**4), peak_after(10**6, 1))
 """
 
 
-def test_memory_does_not_grow_with_the_batch():
-    probe = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n{MEMORY_PROBE}"
-    growth = int(subprocess.check_output([sys.executable, "-c", probe]))
+def test_memory_grows_with_neither_the_calls_nor_the_batch():
+    probe = PEAK_MEMORY_PROBE.format(tests=str(Path(__file__).parent))
+    output = subprocess.check_output([sys.executable, "-c", probe])
+    start, after_many_calls, after_a_large_batch = map(int, output.split())
+    assert after_many_calls - start < 1e6
     inputs_and_results = 10**6 * 3 * 4
-    assert growth < inputs_and_results + 4e6
+    assert after_a_large_batch - start < inputs_and_results + 4e6
 
 
 def without_storage(tensor):

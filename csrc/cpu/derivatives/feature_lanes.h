@@ -27,20 +27,26 @@ class FeatureLanes : public Tile<T> {
       : Tile<T>(plan, batch, groups, group_length) {}
 
   void add_rows(const Table& table, const T* rows) {
-    for (const Place place : table) {
-      for (int64_t sample = 0; sample < samples && place.slot != kNone; ++sample) {
-        *at(place, sample) += rows[sample * table.size()];
+    for_each_run(table, [&](int64_t column, int64_t length, T* slot, int64_t step) {
+      for (int64_t sample = 0; sample < samples && slot; ++sample) {
+        const T* const from = rows + sample * table.size() + column;
+        for (int64_t i = 0; i < length; ++i) slot[sample * step + i] += from[i];
       }
-      ++rows;
-    }
+    });
   }
 
   void write_rows(const Table& table, T* rows) const {
-    for (const Place place : table)
-      *rows++ = place.slot == kNone ? 0 : slots[place.slot][place.feature];
-    for (int64_t sample = 1; sample < samples; ++sample) {
-      for (const Place place : table) *rows++ = place.slot == kNone ? 0 : *at(place, sample);
-    }
+    const int64_t count = samples, row_step = table.size();
+    for_each_run(table, [&](int64_t column, int64_t length, const T* slot, int64_t step) {
+      T* to = rows + column;
+      for (int64_t sample = 0; sample < count; ++sample, to += row_step) {
+        if (length == 1) {
+          *to = slot ? slot[sample * step] : 0;
+        } else {
+          store_first(to, load_first(slot + sample * step, length), length);
+        }
+      }
+    });
   }
 
   void product(const Instruction& instruction) {
@@ -49,7 +55,8 @@ class FeatureLanes : public Tile<T> {
     const Staged<T> sources = stage_scalars(pairs, &Pair::right, w.columns, workspace.left);
     const int64_t count = std::ssize(pairs) * samples;
     const int64_t step = group_length(w.rows), slot_length = samples * step;
-    T* const results = workspace.results.take(count * step);
+    const bool direct = pairs.size() == 1 && pairs[0].gain == kNone;
+    T* const results = direct ? slots[pairs[0].left] : workspace.results.take(count * step);
     if (count <= 2 && !instruction.matrix.transposed && w.columns >= L) {
       for (int64_t i = 0; i < count; ++i) {
         multiply_by_dots(w, sources.data + i * sources.sample_step, results + i * step);
@@ -65,13 +72,16 @@ class FeatureLanes : public Tile<T> {
         store(results + i * step + row, load<V>(results + i * step + row) + load<V>(bias));
       }
     }
-    const T* from = results;
-    for (const Pair pair : pairs) {
-      T* const to = slots[pair.left];
-      for (int64_t i = 0; i < slot_length; i += L, from += L) {
-        const V value = load<V>(from);
-        store(to + i, pair.gain == kNone ? value : value * load<V>(slots[pair.gain] + i));
+    for (size_t i = 0; i < pairs.size() && !direct; ++i) {
+      const T* const from = results + i * slot_length;
+      T* const to = slots[pairs[i].left];
+      if (pairs[i].gain == kNone) {
+        std::copy_n(from, slot_length, to);
+        continue;
       }
+      const T* const gain = slots[pairs[i].gain];
+      for (int64_t j = 0; j < slot_length; j += L)
+        store(to + j, load<V>(from + j) * load<V>(gain + j));
     }
   }
 
@@ -101,6 +111,26 @@ class FeatureLanes : public Tile<T> {
   }
 
  private:
+  // Visits each run of up to a vector of columns that lie side by side in a slot, with its address
+  // in the first sample (null for none) and the step to the next sample.
+  template <typename Visit>
+  void for_each_run(const Table& table, const Visit& visit) const {
+    for (int64_t column = 0, length; column < std::ssize(table); column += length) {
+      const Place first = table[column];
+      length = 1;
+      if (first.slot == kNone) {
+        visit(column, length, nullptr, 0);
+        continue;
+      }
+      const int most = lanes_from<T>(column, table.size());
+      while (length < most && table[column + length].slot == first.slot &&
+             table[column + length].feature == first.feature + length) {
+        ++length;
+      }
+      visit(column, length, at(first, 0), group_length(plan.slot_widths[first.slot]));
+    }
+  }
+
   // For one or two sources, transposing the dot products is cheaper than transposing the weights.
   void multiply_by_dots(Weights<T> w, const T* source, T* result) {
     if (w.column_step != 1) {

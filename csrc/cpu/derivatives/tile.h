@@ -46,8 +46,7 @@ class Spare {
   int64_t capacity_ = 0;
 };
 
-// Each thread keeps this between calls. Freeing it would let malloc hand the pages back to the
-// system, and touching fresh ones takes longer than a small call does.
+// Each thread keeps this between calls, so a small call finds it allocated and in cache.
 template <typename T>
 struct Workspace {
   Spare<T> slots, rows, left, right, results;

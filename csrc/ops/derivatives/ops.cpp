@@ -1,5 +1,6 @@
 // The derivative ops: checks the arguments, finds the plan and runs it.
 #include <algorithm>
+#include <memory>
 
 #include "ops/derivatives/operands.h"
 #include "plan/derivatives/cache.h"
@@ -9,11 +10,29 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 
+// Owns a `str` argument. Asking for a std::string instead leaks a copy on every call, in the
+// headers of torch 2.13.
+class Text {
+ public:
+  explicit Text(StringHandle handle) : handle_(handle, torch_delete_string) {}
+
+  std::string_view view() const {
+    const char* data;
+    size_t length;
+    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle_.get(), &data));
+    TORCH_ERROR_CODE_CHECK(torch_string_length(handle_.get(), &length));
+    return {data, length};
+  }
+
+ private:
+  std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle_;
+};
+
 // The arguments that all three ops take, checked against each other.
 class Call {
  public:
-  Call(const Tensors& inputs, const Tensors& parameters)
-      : inputs_(inputs), parameters_(parameters) {
+  Call(StringHandle program, const Tensors& inputs, const Tensors& parameters)
+      : program_(program), inputs_(inputs), parameters_(parameters) {
     require(!inputs.empty(), "inputs must hold at least one tensor");
     dtype_ = dtype_code(inputs[0]);
     with_element_type(ScalarType(dtype_), [](auto) {});
@@ -42,8 +61,8 @@ class Call {
     }
   }
 
-  std::shared_ptr<const Planned> plan(Task task, const std::string& program, Ints chosen) const {
-    return find_plan(task, program, input_widths_, parameter_shapes_, chosen);
+  std::shared_ptr<const Planned> plan(Task task, Ints chosen) const {
+    return find_plan(task, program_.view(), input_widths_, parameter_shapes_, chosen);
   }
 
   std::vector<int64_t> batched(Ints sample_shape) const {
@@ -80,15 +99,16 @@ class Call {
   Ints batch;
 
  private:
+  Text program_;
   const Tensors &inputs_, &parameters_;
   int32_t dtype_;
   std::vector<int64_t> input_widths_;
   std::vector<Ints> parameter_shapes_;
 };
 
-Tensors derivatives(const std::string& program, const Tensors& inputs, const Tensors& parameters) {
-  const Call call(inputs, parameters);
-  const auto planned = call.plan(Task::kDerivatives, program, {});
+Tensors derivatives(StringHandle program, const Tensors& inputs, const Tensors& parameters) {
+  const Call call(program, inputs, parameters);
+  const auto planned = call.plan(Task::kDerivatives, {});
   Tensors results;
   for (const Quantity quantity : planned->program.want) {
     results.push_back(call.allocate(call.batched(result_shape(planned->program, quantity))));
@@ -98,11 +118,10 @@ Tensors derivatives(const std::string& program, const Tensors& inputs, const Ten
 }
 
 // `chosen` numbers the inputs and then the parameters.
-Tensors derivatives_backward(const std::string& program, const Tensors& inputs,
-                             const Tensors& parameters, const Tensors& gradients,
-                             const std::vector<int64_t>& chosen) {
-  const Call call(inputs, parameters);
-  const auto planned = call.plan(Task::kBackward, program, chosen);
+Tensors derivatives_backward(StringHandle program, const Tensors& inputs, const Tensors& parameters,
+                             const Tensors& gradients, const std::vector<int64_t>& chosen) {
+  const Call call(program, inputs, parameters);
+  const auto planned = call.plan(Task::kBackward, chosen);
   const std::vector<Quantity>& want = planned->program.want;
   require(gradients.size() == want.size(), "gradients must hold ", want.size(),
           " tensors, but holds ", gradients.size());
@@ -136,10 +155,10 @@ Tensors derivatives_backward(const std::string& program, const Tensors& inputs,
   return results;
 }
 
-Tensors parameter_jacobian(const std::string& program, const Tensors& inputs,
-                           const Tensors& parameters, const std::vector<int64_t>& chosen) {
-  const Call call(inputs, parameters);
-  const auto planned = call.plan(Task::kParameterJacobian, program, chosen);
+Tensors parameter_jacobian(StringHandle program, const Tensors& inputs, const Tensors& parameters,
+                           const std::vector<int64_t>& chosen) {
+  const Call call(program, inputs, parameters);
+  const auto planned = call.plan(Task::kParameterJacobian, chosen);
   const int64_t outputs = planned->program.outputs.size();
   Tensors results;
   for (const int64_t i : chosen) {

@@ -1,6 +1,7 @@
 #include "plan/derivatives/cache.h"
 
 #include <mutex>
+#include <string>
 #include <unordered_map>
 
 #include "plan/derivatives/planner.h"
@@ -19,7 +20,7 @@ void append_list(std::string& key, Ints list) {
   key.append(reinterpret_cast<const char*>(list.data()), list.size_bytes());
 }
 
-Planned make_plan(Task task, const std::string& text, Ints input_widths,
+Planned make_plan(Task task, std::string_view text, Ints input_widths,
                   std::span<const Ints> parameter_shapes, Ints chosen) {
   Planned planned{parse_program(text), {}};
   check_shapes(planned.program, input_widths, parameter_shapes);
@@ -43,7 +44,7 @@ Planned make_plan(Task task, const std::string& text, Ints input_widths,
 
 }  // namespace
 
-std::shared_ptr<const Planned> find_plan(Task task, const std::string& text, Ints input_widths,
+std::shared_ptr<const Planned> find_plan(Task task, std::string_view text, Ints input_widths,
                                          std::span<const Ints> parameter_shapes, Ints chosen) {
   // The key holds everything that the checks read, so a call that finds a plan has passed them.
   thread_local std::string key;

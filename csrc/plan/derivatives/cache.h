@@ -2,7 +2,7 @@
 #pragma once
 
 #include <memory>
-#include <string>
+#include <string_view>
 
 #include "plan/derivatives/plan.h"
 
@@ -17,7 +17,7 @@ struct Planned {
 
 // `chosen` lists, in ascending order, the tensors that get gradients or Jacobians. A backward
 // numbers the inputs and then the parameters; a parameter Jacobian numbers the parameters.
-std::shared_ptr<const Planned> find_plan(Task task, const std::string& text, Ints input_widths,
+std::shared_ptr<const Planned> find_plan(Task task, std::string_view text, Ints input_widths,
                                          std::span<const Ints> parameter_shapes, Ints chosen);
 
 }  // namespace batchops::derivatives

@@ -5,7 +5,6 @@
 #include <charconv>
 #include <initializer_list>
 #include <limits>
-#include <string_view>
 
 namespace batchops::derivatives {
 namespace {
@@ -113,11 +112,11 @@ std::vector<int> parse_columns(Words words, const char* name, int64_t limit) {
 
 }  // namespace
 
-Program parse_program(const std::string& text) {
+Program parse_program(std::string_view text) {
   std::vector<Words> clauses;
   for (size_t begin = 0, end; begin <= text.size(); begin = end + 1) {
     end = std::min(text.find(';', begin), text.size());
-    clauses.emplace_back(std::string_view(text).substr(begin, end - begin));
+    clauses.emplace_back(text.substr(begin, end - begin));
   }
   require(clauses.size() > 3, "program: expected want, wrt, outputs and at least one step");
   require(clauses.size() - 3 <= kMaxSteps, "program: more than ", kMaxSteps, " steps");

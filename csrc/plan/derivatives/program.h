@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/activations.h"
@@ -42,7 +42,7 @@ struct Program {
 };
 
 // Refuses text that is malformed or whose steps do not fit together.
-Program parse_program(const std::string& text);
+Program parse_program(std::string_view text);
 
 // Refuses tensors that do not fit the program.
 void check_shapes(const Program& program, Ints input_widths, std::span<const Ints> parameters);
