@@ -102,7 +102,11 @@ def test_layer_norm_is_right_to_third_order():
         return model.b(torch.tanh(h * model.norm.weight + model.norm.bias))
 
     assert "LayerNorm 'norm'" in batchops.explain(model, points(4, 3)).reason
-    assert_matches(model, points(4, 3), reference=by_hand)
+    x = points(4, 3)
+    assert_matches(model, x, reference=by_hand)
+    expected = by_autograd(by_hand, x)[1]
+    with torch.no_grad():
+        assert_close(batchops.jacobian(model, x), expected)
 
 
 def test_attention_within_a_sample():

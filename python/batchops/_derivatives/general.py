@@ -9,7 +9,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -165,10 +165,14 @@ def _by_rows(
     return {"value": y, "jacobian": jacobian, "hessian": hessian.unflatten(-2, shape)}
 
 
+def _order(request: Request) -> int:
+    return 1 if {"value", "jacobian", "divergence"}.issuperset(request.want) else 2
+
+
 def _derive(function: Function, x: Tensor, request: Request, method: Method) -> dict[str, Tensor]:
     if request.want == ("value",):
         return {"value": function(x)}
-    order = 1 if {"value", "jacobian", "divergence"}.issuperset(request.want) else 2
+    order = _order(request)
     # torch.func lacks rules for some ops, and will not run under checkpointing.
     if method.transforms:
         with contextlib.suppress(RuntimeError):
@@ -181,6 +185,8 @@ def differentiate_model(
 ) -> list[Tensor]:
     """One result for each name in `request.want`."""
     wanted, tracked = request.want, torch.is_grad_enabled()
+    if not (tracked or torch._C._are_functorch_transforms_active()) and _order(request) == 1:
+        method = replace(method, inexact=False)  # torch's own ops are right this far, and faster
     with torch.inference_mode(False), torch.set_grad_enabled(tracked):
         whole, x = on_columns(model, inputs)
 
