@@ -8,6 +8,17 @@
 
 namespace batchops::cpu {
 
+// Lane patterns that transpose rows of two columns, which a square would make needlessly slow.
+template <int First>
+constexpr int every_other(int lane) {
+  return First + 2 * lane;
+}
+
+template <int First, int Lanes>
+constexpr int interleaved(int lane) {
+  return First + lane / 2 + lane % 2 * Lanes;
+}
+
 template <typename T>
 class SampleLanes : public Tile<T> {
   static constexpr int L = kLanes<T>;
@@ -27,28 +38,42 @@ class SampleLanes : public Tile<T> {
       : Tile<T>(plan, batch, groups, group_length) {}
 
   void add_rows(const Table& table, const T* rows) {
-    for_each_square(table, [&](int64_t group, int64_t column, int height, int width) {
-      const int64_t step = table.size();
-      const T* corner = rows + group * L * step + column;
+    const int64_t step = table.size();
+    for_each_square(table, rows, [&](int64_t group, int64_t column, int height, int width) {
+      const T* const corner = rows + group * L * step + column;
       const auto add = [&](int i, V value) {
         const Place place = table[column + i];
         if (place.slot != kNone) store(at(place, group), load<V>(at(place, group)) + value);
       };
-      transpose<T>(height, width, [&](int i) { return load_first(corner + i * step, width); }, add);
+      if (height < L || step > 2) {
+        const auto read = [&](int i) { return load_first(corner + i * step, width); };
+        transpose<T>(height, width, read, add);
+      } else if (step == 1) {
+        add(0, load<V>(corner));
+      } else {
+        add(0, pick_lanes<every_other<0>>(load<V>(corner), load<V>(corner + L)));
+        add(1, pick_lanes<every_other<1>>(load<V>(corner), load<V>(corner + L)));
+      }
     });
   }
 
   void write_rows(const Table& table, T* rows) const {
-    for_each_square(table, [&](int64_t group, int64_t column, int height, int width) {
-      const int64_t step = table.size();
-      T* corner = rows + group * L * step + column;
+    const int64_t step = table.size();
+    for_each_square(table, rows, [&](int64_t group, int64_t column, int height, int width) {
+      T* const corner = rows + group * L * step + column;
       const auto read = [&](int i) {
         const Place place = table[column + i];
         return place.slot == kNone ? V{} : load<V>(at(place, group));
       };
-      if (step == 1) return store_first(corner, read(0), height);
-      transpose<T>(width, height, read,
-                   [&](int i, V value) { store_first(corner + i * step, value, width); });
+      if (height < L || step > 2) {
+        const auto write = [&](int i, V value) { store_first(corner + i * step, value, width); };
+        transpose<T>(width, height, read, write);
+      } else if (step == 1) {
+        store(corner, read(0));
+      } else {
+        store(corner, pick_lanes<interleaved<0, L>>(read(0), read(1)));
+        store(corner + L, pick_lanes<interleaved<L / 2, L>>(read(0), read(1)));
+      }
     });
   }
 
@@ -111,11 +136,18 @@ class SampleLanes : public Tile<T> {
 
  private:
   template <typename Visit>
-  void for_each_square(const Table& table, const Visit& visit) const {
+  void for_each_square(const Table& table, const T* rows, const Visit& visit) const {
+    // Hardware prefetchers lose track of many short rows read at once, so fetch a group ahead.
+    const int64_t step = table.size(), row_bytes = step * sizeof(T);
+    const int ahead = step >= L && row_bytes <= 1024 ? L : 0;
     for (int64_t group = 0; group < groups; ++group) {
       const int height = lanes_from<T>(group * L, samples);
-      for (int64_t column = 0; column < std::ssize(table); column += L) {
-        visit(group, column, height, lanes_from<T>(column, table.size()));
+      for (int64_t column = 0; column < step; column += L) {
+        const intptr_t corner = reinterpret_cast<intptr_t>(rows + group * L * step + column);
+        for (int i = 0; i < ahead; ++i) {
+          __builtin_prefetch(reinterpret_cast<const void*>(corner + (ahead + i) * row_bytes));
+        }
+        visit(group, column, height, lanes_from<T>(column, step));
       }
     }
   }

@@ -87,7 +87,7 @@ inline int64_t cost_per_feature(const Instruction& instruction) {
     case Op::kActivate:
       return 24;
     default:
-      return 2 + 2 * count;
+      return 2 + 4 * count;
   }
 }
 
