@@ -202,6 +202,19 @@ def test_jacobian(benchmark, work, contender):
     measure(benchmark, "jacobian", JACOBIAN, contender, work)
 
 
+@pytest.mark.parametrize("contender", ["batchops", "sgemm alone"])
+def test_share_of_the_sgemm_rate(benchmark, contender):
+    """A wide Jacobian beside nothing but the four large matrix products that it contains."""
+    work = Workload((3, 256, 256, 256, 1), 8192)
+    benchmark.group = f"jacobian {work} against sgemm"
+    weight = work.layers[1][0].detach()
+    hidden, result = torch.randn(2, 4 * work.batch, 256)
+    if contender == "batchops":
+        benchmark(batchops.jacobian, work.model, work.x)
+    else:
+        benchmark(torch.mm, hidden, weight, out=result)
+
+
 @pytest.mark.parametrize("contender", HESSIAN)
 @pytest.mark.parametrize(
     "work", [Workload((12, 64, 64, 8), 1), Workload((3, 64, 64, 64, 1), 4096)], ids=str

@@ -56,6 +56,10 @@ class Case:
     def fused(self):
         return list(prepare(self.program, self.request)(self.inputs, self.parameters))
 
+    def parameter_jacobian(self, needed):
+        prepared = prepare(self.program, self.request)
+        return prepared.parameter_jacobian(self.inputs, self.parameters, needed)
+
     def by_autograd(self):
         """Nested autograd, one column at a time. Its results are differentiable."""
         wrt, outputs = list(self.request.wrt), list(self.request.outputs)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from batchops._derivatives import interpret
-from batchops._derivatives.fused import parameter_jacobian
 from batchops._derivatives.program import Activation, Function, Input, Request
 from random_programs import CONSTANTS, QUANTITIES, Case, gradients_of, mlp, random_case
 
@@ -99,13 +98,16 @@ def test_parameter_jacobian(seed):
     rows = [x.reshape(-1, x.shape[-1]) for x in case.inputs]
     expected = []
     if chosen:
-        one_sample = torch.func.jacrev(lambda p, x: interpret.run_program(case.program, x, p))
+        outputs = torch.tensor(case.request.outputs)
+        one_sample = torch.func.jacrev(
+            lambda p, x: interpret.run_program(case.program, x, p)[outputs]
+        )
         by_func = torch.vmap(one_sample, (None, 0))(case.parameters, rows)
         batch = case.inputs[0].shape[:-1]
         expected = [by_func[index].reshape(*batch, *by_func[index].shape[1:]) for index in chosen]
     for dtype in torch.float32, torch.float64:
         converted = case.to(dtype)
-        results = parameter_jacobian(case.program, converted.inputs, converted.parameters, needed)
+        results = converted.parameter_jacobian(needed)
         assert [result is not None for result in results] == needed
         results = [results[index] for index in chosen]
         assert_near(results, expected, dtype)
@@ -117,8 +119,8 @@ def test_parameter_jacobian(seed):
 def test_parameter_jacobian_of_a_half_type():
     case = mlp((3, 20, 2), (50,), []).to(torch.bfloat16)
     wide = case.to(torch.float32)
-    results = parameter_jacobian(case.program, case.inputs, case.parameters, [True] * 4)
-    expected = parameter_jacobian(wide.program, wide.inputs, wide.parameters, [True] * 4)
+    results = case.parameter_jacobian([True] * 4)
+    expected = wide.parameter_jacobian([True] * 4)
     torch.testing.assert_close(results, [each.bfloat16() for each in expected], rtol=0, atol=0)
 
 

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from batchops._derivatives.encoding import decode, encode
-from batchops._derivatives.fused import parameter_jacobian, prepare
+from batchops._derivatives.fused import prepare
 from batchops._derivatives.program import Request
 from batchops._native import ops
 from random_programs import QUANTITIES, gradients_of, mlp, random_case
@@ -40,8 +40,7 @@ def through_the_backward_op(case):
 
 
 def through_parameter_jacobian(case):
-    needed = [True] * len(case.parameters)
-    return parameter_jacobian(case.program, case.inputs, case.parameters, needed)
+    return case.parameter_jacobian([True] * len(case.parameters))
 
 
 def through_the_parameter_jacobian_op(case):

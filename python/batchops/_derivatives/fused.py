@@ -40,11 +40,3 @@ class Prepared:
 @functools.lru_cache(maxsize=256)
 def prepare(program: Program, request: Request) -> Prepared:
     return Prepared(program, request)
-
-
-def parameter_jacobian(
-    program: Program, inputs: Sequence[Tensor], parameters: Sequence[Tensor], needed: Sequence[bool]
-) -> list[Tensor | None]:
-    """Prepared.parameter_jacobian for every output."""
-    prepared = prepare(program, Request((), (), tuple(range(program[-1].width))))
-    return prepared.parameter_jacobian(inputs, parameters, needed)
