@@ -5,7 +5,8 @@ TORCH ?= torch>=2.11
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find csrc cuda metal -type f)
+FORMATTED := $(NATIVE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo test test-slow bench lint format clean
 
@@ -25,12 +26,12 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: $(VENV)/with-lint
 	$(BIN)/ruff check --fix --select I
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(FORMATTED)
 
 clean:
 	rm -rf build python/batchops/*.so $(VENV)/with-*

@@ -1,14 +1,22 @@
-"""Builds the pybind11 module, and the op library once for each instruction set."""
+"""Builds the pybind11 module, the op library for each instruction set, and the GPU back ends."""
 
+import os
 import platform
+import re
 import sys
 from pathlib import Path
 
 import pybind11
+import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
-CSRC = Path("csrc")
+if sys.platform == "win32":
+    sys.exit("batchops needs GCC or Clang on Linux or macOS; on Windows, install it under WSL.")
+if torch.__version__ < "2.11":
+    sys.exit(f"batchops needs torch 2.11 or later, but found {torch.__version__}.")
+
+CSRC, CUDA, METAL = Path("csrc"), Path("cuda"), Path("metal")
 
 # Each instruction set gets a library of its own, so the linker cannot merge an inline function
 # compiled for a wider set into code that must run on a narrower one. csrc/module/isa.cpp tests
@@ -21,64 +29,107 @@ ISA_FLAGS: dict[str, list[str]] = (
     else {"neon" if platform.machine() in ("arm64", "aarch64") else "baseline": []}
 )
 
-COMPILE_FLAGS = [
-    "-std=c++20",
-    "-O3",
-    "-g0",
-    "-Wall",
-    "-Wextra",
-    "-fvisibility=hidden",
-    "-ffp-contract=fast",
-    "-fno-math-errno",
+COMMON_FLAGS = ["-std=c++20", "-O3", f"-I{CSRC.resolve()}"]
+HOST_FLAGS = [*COMMON_FLAGS, "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"]
+KERNEL_FLAGS = [*HOST_FLAGS, "-ffp-contract=fast", "-fno-math-errno"]
+TORCH_FLAGS = [
+    "-O2",
+    "-DTORCH_TARGET_VERSION=0x020b000000000000",  # the stable ABI of torch 2.11
+    *(f"-isystem{path}" for path in cpp_extension.include_paths()),
 ]
-OLDEST_TORCH_ABI = "0x020b000000000000"  # 2.11
+CUDA_ARCHITECTURES = "7.5;8.0;8.6;9.0+PTX"  # later cards compile the PTX when they first run
 
 
-def sources(*folders: str) -> list[str]:
-    return sorted(str(path) for folder in folders for path in (CSRC / folder).rglob("*.cpp"))
-
-
-def extension(name: str, files: list[str], flags: list[str], **options: object) -> Extension:
-    return Extension(
-        f"batchops.{name}",
-        files,
-        depends=sorted(str(path) for path in CSRC.rglob("*.h")),
-        extra_compile_args=[*COMPILE_FLAGS, f"-I{CSRC.resolve()}", *flags],
-        language="c++",
-        **options,
-    )
+def sources(*folders: Path, pattern: str = "*.cpp") -> list[str]:
+    return sorted(str(path) for folder in folders for path in folder.rglob(pattern))
 
 
 def op_library(isa: str) -> Extension:
-    torch_headers = [f"-isystem{path}" for path in cpp_extension.include_paths()]
-    return extension(
-        f"_ops_{isa}",
-        sources("ops", "plan", "cpu"),
-        [*ISA_FLAGS[isa], *torch_headers, f"-DTORCH_TARGET_VERSION={OLDEST_TORCH_ABI}"],
+    return Extension(
+        f"batchops._ops_{isa}",
+        sources(CSRC / "cpu"),
+        extra_compile_args=[*KERNEL_FLAGS, *ISA_FLAGS[isa]],
         libraries=["torch_cpu"],
         library_dirs=cpp_extension.library_paths(),
     )
 
 
-class BuildEachApart(cpp_extension.BuildExtension):
-    """Gives each extension its own object folder, since they compile the same sources."""
+def cuda_library() -> Extension:
+    """Named for its CUDA release, so that a torch built for another does not load it."""
+    os.environ.setdefault("TORCH_CUDA_ARCH_LIST", CUDA_ARCHITECTURES)
+    toolkit = Path(cpp_extension.CUDA_HOME)
+    return Extension(
+        f"batchops._cuda{torch.version.cuda.partition('.')[0]}",
+        sources(CUDA) + sources(CUDA, pattern="*.cu"),
+        extra_compile_args={
+            "cxx": [*HOST_FLAGS, *TORCH_FLAGS, "-DUSE_CUDA", f"-isystem{toolkit / 'include'}"],
+            "nvcc": [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xptxas=--warn-on-spills"],
+        },
+        libraries=["torch_cpu", "torch_cuda", "cudart"],
+        library_dirs=cpp_extension.library_paths("cuda"),
+        optional=True,
+    )
+
+
+def with_includes_pasted(source: Path, seen: set[Path]) -> str:
+    """Apple's compiler is handed one string, and cannot open the project's headers."""
+
+    def paste(include: re.Match[str]) -> str:
+        header = next(path for root in (METAL, CSRC) if (path := root / include[1]).exists())
+        return "" if header in seen else with_includes_pasted(header, seen)
+
+    seen.add(source)
+    text = source.read_text().replace("#pragma once\n", "")
+    return re.sub(r'^#include "(.+)"$', paste, text, flags=re.MULTILINE)
+
+
+class Build(cpp_extension.BuildExtension):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        # One fixed folder lets ninja skip what has not changed, under pip too.
+        self.objects = Path("build", "objects", sys.implementation.cache_tag)
+        self.force = True
+
+    def run(self) -> None:
+        super().run()
+        shaders = Path(self.get_ext_fullpath("batchops._C")).parent / "_metal" / "shaders"
+        shaders.mkdir(parents=True, exist_ok=True)
+        for source in METAL.glob("*.metal"):
+            (shaders / source.name).write_text(with_includes_pasted(source, set()))
+
+    def build_extensions(self) -> None:
+        everything = self.extensions
+        self.extensions = for_cpu = [ext for ext in everything if not ext.optional]
+        super().build_extensions()
+        try:
+            self.extensions = [ext for ext in everything if ext.optional]
+            super().build_extensions()
+        except RuntimeError as error:  # a toolkit that does not suit must not cost the CPU install
+            print(f"warning: batchops is built without CUDA: {error}", file=sys.stderr)
+            everything = for_cpu
+        self.extensions = everything
 
     def build_extension(self, ext: Extension) -> None:
-        shared = self.build_temp
-        self.build_temp = str(Path(shared, ext.name))
-        try:
-            super().build_extension(ext)
-        finally:
-            self.build_temp = shared
+        if ext.name.startswith("batchops._ops_"):
+            # The glue and the planners hold no vector code, so every instruction set shares them.
+            ext.extra_objects = self.compiler.compile(
+                sources(CSRC / "ops", CSRC / "plan"),
+                output_dir=str(self.objects / "glue"),
+                extra_postargs=[*HOST_FLAGS, *TORCH_FLAGS],
+            )
+        self.build_temp = str(self.objects / ext.name)
+        super().build_extension(ext)
 
-
-if sys.platform == "win32":
-    sys.exit("batchops needs GCC or Clang on Linux or macOS; on Windows, install it under WSL.")
 
 setup(
     ext_modules=[
-        extension("_C", sources("module"), [f"-isystem{pybind11.get_include()}"]),
+        Extension(
+            "batchops._C",
+            sources(CSRC / "module"),
+            extra_compile_args=[*HOST_FLAGS, f"-isystem{pybind11.get_include()}"],
+        ),
         *map(op_library, ISA_FLAGS),
+        *([cuda_library()] if torch.version.cuda and cpp_extension.CUDA_HOME else []),
     ],
-    cmdclass={"build_ext": BuildEachApart},
+    cmdclass={"build_ext": Build},
 )

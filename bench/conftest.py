@@ -4,7 +4,6 @@ from collections import defaultdict
 
 import pytest
 
-
 RESULTS = pytest.StashKey()
 
 

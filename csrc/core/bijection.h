@@ -25,11 +25,12 @@ BATCHOPS_INLINE DigitRanges digit_ranges(uint64_t n) {
   return {low_bits, uint32_t((n - 1) >> low_bits) + 1};
 }
 
-BATCHOPS_INLINE WordPair<uint32_t> to_digits(uint64_t index, DigitRanges ranges) {
+BATCHOPS_INLINE WordPair<uint32_t> to_digits(uint64_t index, BATCHOPS_IN(DigitRanges) ranges) {
   return {uint32_t(index) & ((1u << ranges.low_bits) - 1), uint32_t(index >> ranges.low_bits)};
 }
 
-BATCHOPS_INLINE uint64_t from_digits(WordPair<uint32_t> digits, DigitRanges ranges) {
+BATCHOPS_INLINE uint64_t from_digits(BATCHOPS_IN(WordPair<uint32_t>) digits,
+                                     BATCHOPS_IN(DigitRanges) ranges) {
   return uint64_t(digits.high) << ranges.low_bits | digits.low;
 }
 
@@ -39,13 +40,11 @@ struct RoundKeys {
 };
 
 template <typename Key>
-BATCHOPS_INLINE RoundKeys<Key> round_keys(RowStream<Key> stream) {
-  RoundKeys<Key> keys;
-  for (int first = 0; first < kFeistelRounds; first += 4) {
-    const PhiloxBlock<Key> block = stream_block(stream, Key(first / 4));
-    for (int i = 0; i < 4 && first + i < kFeistelRounds; ++i) keys.key[first + i] = block.word[i];
-  }
-  return keys;
+BATCHOPS_INLINE RoundKeys<Key> round_keys(BATCHOPS_IN(RowStream<Key>) stream) {
+  const PhiloxBlock<Key> a = stream_block(stream, Key(0)), b = stream_block(stream, Key(1)),
+                         c = stream_block(stream, Key(2));
+  return {{a.word[0], a.word[1], a.word[2], a.word[3], b.word[0], b.word[1], b.word[2], b.word[3],
+           c.word[0], c.word[1]}};
 }
 
 // Only the high bits of the result are well mixed, and only they are used.
@@ -57,8 +56,9 @@ BATCHOPS_INLINE Word hash_digit(Word digit, Key key) {
 
 // One pass through the network, or back through it.
 template <bool Inverse, typename Word, typename Key>
-BATCHOPS_INLINE WordPair<Word> feistel(WordPair<Word> digits, DigitRanges ranges,
-                                       BATCHOPS_THREAD const RoundKeys<Key>& keys) {
+BATCHOPS_INLINE WordPair<Word> feistel(BATCHOPS_IN(WordPair<Word>) digits,
+                                       BATCHOPS_IN(DigitRanges) ranges,
+                                       BATCHOPS_IN(RoundKeys<Key>) keys) {
   const uint32_t low_mask = (1u << ranges.low_bits) - 1, low_shift = 32 - ranges.low_bits;
   const uint32_t range = ranges.high_range;
   Word low = digits.low, high = digits.high;
@@ -80,10 +80,12 @@ BATCHOPS_INLINE WordPair<Word> feistel(WordPair<Word> digits, DigitRanges ranges
 
 // Entry `index` of the row's permutation, or of its inverse.
 template <bool Inverse>
-BATCHOPS_INLINE uint64_t bijection(uint64_t index, uint64_t n, DigitRanges ranges,
-                                   BATCHOPS_THREAD const RoundKeys<uint32_t>& keys) {
+BATCHOPS_INLINE uint64_t bijection(uint64_t index, uint64_t n, BATCHOPS_IN(DigitRanges) ranges,
+                                   BATCHOPS_IN(RoundKeys<uint32_t>) keys) {
   do {
-    index = from_digits(feistel<Inverse>(to_digits(index, ranges), ranges, keys), ranges);
+    const WordPair<uint32_t> before = to_digits(index, ranges);
+    const WordPair<uint32_t> after = feistel<Inverse>(before, ranges, keys);
+    index = from_digits(after, ranges);
   } while (index >= n);
   return index;
 }

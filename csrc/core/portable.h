@@ -1,7 +1,8 @@
 // The few spellings that differ between C++, CUDA and Metal.
 //
-// Everything in csrc/core is C++14 that all three compile unchanged: values in, values out, no
-// pointers, lambdas or standard library. A reference needs BATCHOPS_THREAD.
+// Everything in csrc/core is C++14 that all three compile unchanged: no lambdas and no
+// standard library. A reference needs BATCHOPS_THREAD, and a pointer's type is a template
+// parameter.
 #pragma once
 
 #if defined(__METAL_VERSION__)
@@ -19,3 +20,6 @@
 #define BATCHOPS_INLINE inline __attribute__((always_inline))
 #endif
 #endif
+
+// A struct argument. Metal wants the address space of every reference.
+#define BATCHOPS_IN(Type) BATCHOPS_THREAD const Type&

@@ -20,14 +20,16 @@ BATCHOPS_INLINE RowStream<uint32_t> row_stream(uint64_t key, uint64_t row, uint6
 }
 
 template <typename Word>
-BATCHOPS_INLINE PhiloxBlock<Word> stream_block(RowStream<Word> stream, Word block) {
-  return philox<Word>(stream.key, {{block, Word(stream.length), stream.row.low, stream.row.high}});
+BATCHOPS_INLINE PhiloxBlock<Word> stream_block(BATCHOPS_IN(RowStream<Word>) stream, Word block) {
+  const PhiloxBlock<Word> counter = {{block, Word(stream.length), stream.row.low, stream.row.high}};
+  return philox<Word>(stream.key, counter);
 }
 
 // The key of one named tensor of a model, from a block that no row of that length reads.
 BATCHOPS_INLINE uint64_t named_key(uint64_t key, uint64_t name_hash) {
-  const PhiloxBlock<uint32_t> block = stream_block(row_stream(key, name_hash, 0), 0xFFFFFFFFu);
-  return join_words({block.word[0], block.word[1]});
+  const RowStream<uint32_t> stream = row_stream(key, name_hash, 0);
+  const PhiloxBlock<uint32_t> block = stream_block(stream, 0xFFFFFFFFu);
+  return uint64_t(block.word[1]) << 32 | block.word[0];
 }
 
 // The bits needed to write `value`, which is not 0.

@@ -13,6 +13,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "plan/rounding.h"
+
 namespace batchops::cpu {
 
 int thread_count();
@@ -44,14 +46,6 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
 }
 
 constexpr int64_t kCacheLineBytes = 64;
-
-constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-constexpr int64_t round_up(int64_t value, int64_t multiple) {
-  return ceil_div(value, multiple) * multiple;
-}
 
 // First touching a large fresh buffer in 4 KB pages can cost more than the kernel that fills it.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {

@@ -3,4 +3,5 @@
 PYBIND11_MODULE(_C, module) {
   batchops::bind_guards(module);
   batchops::bind_isa(module);
+  batchops::bind_strides(module);
 }

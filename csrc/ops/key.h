@@ -2,31 +2,34 @@
 #pragma once
 
 #include "ops/tensors.h"
+#include "plan/randperm.h"
 
 namespace batchops {
 
-// A private copy, so that the op may overwrite the memory that the key came from.
 class Keys {
  public:
-  explicit Keys(const Tensor& key) : view_(describe(key, "key")) {
+  explicit Keys(const Tensor& key) : tensor_(key), view_(describe(key, "key")) {
     require(dtype_code(key) == aoti_torch_dtype_int64(), "key must be an int64 tensor");
-    if (view_.rank() == 0) {
-      single_ = *reinterpret_cast<const int64_t*>(view_.data);
-      view_.data = reinterpret_cast<char*>(&single_);
-    } else {
-      several_ = copy_of(key, dtype_code(key));
-      view_ = describe(*several_, "key");
-    }
+    if (key.is_contiguous()) return;
+    tensor_ = copy_of(key, dtype_code(key));
+    view_ = describe(tensor_, "key");
   }
 
-  Keys(const Keys&) = delete;
+  // Refuses a tensor that an op could not use with these keys.
+  void require_usable_with(const Tensor& other, const Strided& view, bool written) const {
+    require_same_device(other, view.name, tensor_, "key");
+    require(!written || !may_overlap(view, view_), "key must not share memory with ", view.name);
+  }
 
-  const Strided& view() const { return view_; }
+  Stream stream(Ints batch, int64_t row_offset, bool inverse) const {
+    return plan_stream(view_, batch, row_offset, inverse);
+  }
+
+  const Tensor& tensor() const { return tensor_; }
 
  private:
+  Tensor tensor_;
   Strided view_;
-  int64_t single_ = 0;
-  std::optional<Tensor> several_;
 };
 
 }  // namespace batchops

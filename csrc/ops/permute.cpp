@@ -1,6 +1,6 @@
 // The ops that apply a stored permutation.
 #include "cpu/permutations/kernels.h"
-#include "ops/tensors.h"
+#include "ops/gpu/permutations.h"
 
 namespace batchops {
 namespace {
@@ -9,6 +9,27 @@ using Dims = std::vector<int64_t>;
 
 IndexRows index_rows(const Tensor& perm) {
   return plan_index_rows(describe(perm, "perm"), integer_type(dtype_code(perm), "perm"));
+}
+
+// Unless `wait`, a fault on CUDA is reported later, by the device.
+void check_perm(const Tensor& perm, const IndexRows& rows, int64_t n, bool wait) {
+  if (!is_on_gpu(perm)) return cpu::check_permutations(rows, n);
+  if (gpu::check_permutations(perm, rows, n, wait || platform_of(perm) == Platform::kMetal)) return;
+  const Tensor on_cpu = copy_to_cpu(perm);
+  cpu::check_permutations(index_rows(on_cpu), n);  // to name the fault
+}
+
+// torch says which conversions it has only by failing, so one element is tried.
+void require_convertible(const Tensor& src, const Tensor& dst) {
+  if (dtype_code(src) == dtype_code(dst)) return;
+  copy_into(allocate({}, dtype_code(dst)), allocate({}, dtype_code(src)));
+}
+
+void permute(const Tensor& dst, const Tensor& src, const Roles& roles, const Tensor& perm,
+             const IndexRows& rows, bool inverse) {
+  PermutePlan plan = plan_permute(describe(dst, "dst"), describe(src, "src"), roles);
+  is_on_gpu(dst) ? gpu::permute({dst, src, std::move(plan)}, perm, rows, inverse)
+                 : cpu::permute(plan, rows, inverse);
 }
 
 // With `inverse`, the result has `n` entries, and is zero where `perm` puts nothing.
@@ -21,11 +42,12 @@ Tensor apply_permutation(Tensor x, Tensor perm, Dims dim, Dims per, bool inverse
   require(inverse || !n, "n is only for inverse=True");
   const int64_t range = n.value_or(roles.length);
   require_first_k(rows.count, range);
-  cpu::check_permutations(rows, range);
-  Tensor result = allocate(resized_shape(src, roles, inverse ? range : rows.count), dtype_code(x));
-  const Strided dst = describe(result, "result");
-  if (inverse && rows.count < range) cpu::zero(dst.data, result.numel() * dst.element_bytes);
-  cpu::permute(plan_permute(dst, src, roles), rows, inverse);
+  require_same_device(x, "x", perm, "perm");
+  const std::vector<int64_t> shape = resized_shape(src, roles, inverse ? range : rows.count);
+  Tensor result = allocate_like(x, shape);
+  check_perm(perm, rows, range, /*wait=*/false);
+  if (inverse && rows.count < range) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(result.get()));
+  permute(result, x, roles, perm, rows, inverse);
   return result;
 }
 
@@ -47,15 +69,18 @@ void permute_copy_(std::vector<Tensor> dst, std::vector<Tensor> src, Tensor perm
     const std::string dst_name = "dst" + at, src_name = "src" + at;
     const Strided to = describe(dst[i], dst_name), from = describe(src[i], src_name);
     require_writable(to);
+    require_same_device(dst[i], dst_name, src[i], src_name);
+    require_same_device(dst[i], dst_name, perm, "perm");
     roles.push_back(plan_roles(from, dims[i], pers[i]));
     require_perm_fits(indices, from, roles[i], /*whole=*/inverse);
     const std::vector<int64_t> shape = resized_shape(from, roles[i], rows.count);
     require(std::ranges::equal(to.sizes, shape), dst_name, " must have shape ", Ints(shape),
             ", but has ", to.sizes);
+    require_convertible(src[i], dst[i]);
     shortest = std::min(shortest, roles[i].length);
     overwrites_perm |= may_overlap(to, indices);
   }
-  if (check && pairs > 0) cpu::check_permutations(rows, shortest);
+  if (check && pairs > 0) check_perm(perm, rows, shortest, /*wait=*/true);
   if (overwrites_perm) {
     perm = copy_of(perm, dtype_code(perm));
     rows = index_rows(perm);
@@ -64,10 +89,14 @@ void permute_copy_(std::vector<Tensor> dst, std::vector<Tensor> src, Tensor perm
   for (const Tensor& tensor : dst) announce_write(tensor, "dst");
   for (size_t i = 0; i < pairs; ++i) {
     const Strided to = describe(dst[i], "dst"), given = describe(src[i], "src");
-    const bool usable = dtype_code(src[i]) == dtype_code(dst[i]) &&
-                        (is_same_view(to, given) || !may_overlap(to, given));
-    const Tensor from = usable ? src[i] : copy_of(src[i], dtype_code(dst[i]));
-    cpu::permute(plan_permute(to, describe(from, "src"), roles[i]), rows, inverse);
+    if (dtype_code(src[i]) == dtype_code(dst[i]) &&
+        (is_same_view(to, given) || !may_overlap(to, given))) {
+      permute(dst[i], src[i], roles[i], perm, rows, inverse);
+    } else {
+      const Tensor permuted = allocate(to.sizes, dtype_code(src[i]), device_of(dst[i]));
+      permute(permuted, src[i], roles[i], perm, rows, inverse);
+      copy_into(dst[i], permuted);
+    }
   }
 }
 

@@ -1,5 +1,6 @@
 // The ops that draw permutations as indices.
 #include "cpu/permutations/kernels.h"
+#include "ops/gpu/permutations.h"
 #include "ops/key.h"
 
 namespace batchops {
@@ -13,19 +14,33 @@ class Draw {
   Draw(const Tensor& key, Ints batch, int64_t n, int64_t k, int32_t dtype,
        const std::optional<Tensor>& lengths, int64_t row_offset, bool sort, bool inverse)
       : keys_(key),
-        plan_(plan_randperm(plan_stream(keys_.view(), batch, row_offset, inverse), batch, n, k,
+        plan_(plan_randperm(keys_.stream(batch, row_offset, inverse), batch, n, k,
                             integer_type(dtype, "dtype"), sort)) {
     if (!lengths) return;
     const Strided given = describe(*lengths, "lengths");
     integer_type(dtype_code(*lengths), "lengths");
     require(std::ranges::equal(given.sizes, batch), "lengths must have the batch's shape ", batch,
             ", but has ", given.sizes);
-    lengths_ = copy_of(*lengths, aoti_torch_dtype_int64());
-    plan_.lengths = static_cast<const int64_t*>(lengths_->data_ptr());
-    cpu::check_lengths(plan_.lengths, plan_.rows, n);
+    keys_.require_usable_with(*lengths, given, /*written=*/false);
+    const bool is_ready =
+        dtype_code(*lengths) == aoti_torch_dtype_int64() && lengths->is_contiguous();
+    lengths_ = is_ready ? *lengths : copy_of(*lengths, aoti_torch_dtype_int64());
+    // A CUDA kernel checks them as it runs, so that nothing waits for it.
+    if (platform_of(key) == Platform::kCuda) return;
+    const Tensor on_cpu = is_on_gpu(key) ? copy_to_cpu(*lengths_) : *lengths_;
+    cpu::check_lengths(static_cast<const int64_t*>(on_cpu.data_ptr()), plan_.rows, n);
+  }
+
+  void prepare_to_overwrite(const Tensor& out, const Strided& view) {
+    keys_.require_usable_with(out, view, /*written=*/true);
+    if (lengths_ && may_overlap(view, describe(*lengths_, "lengths"))) {
+      lengths_ = copy_of(*lengths_, dtype_code(*lengths_));
+    }
   }
 
   void write(const Tensor& contiguous) {
+    if (is_on_gpu(contiguous)) return gpu::randperm(plan_, keys_.tensor(), lengths_, contiguous);
+    if (lengths_) plan_.lengths = static_cast<const int64_t*>(lengths_->data_ptr());
     plan_.out = contiguous.data_ptr();
     cpu::randperm(plan_);
   }
@@ -42,7 +57,7 @@ Tensor randperm_batched(Tensor key, Sizes batch, int64_t n, std::optional<int64_
   const int32_t type = dtype.value_or(aoti_torch_dtype_int64());
   Draw draw(key, batch, n, k.value_or(n), type, lengths, row_offset, sort, inverse);
   batch.push_back(k.value_or(n));
-  Tensor result = allocate(batch, type);
+  Tensor result = allocate(batch, type, device_of(key));
   draw.write(result);
   return result;
 }
@@ -54,10 +69,12 @@ void randperm_batched_(Tensor out, Tensor key, int64_t n, std::optional<Tensor> 
   require_writable(target);
   Draw draw(key, target.sizes.first(target.rank() - 1), n, target.sizes.back(), dtype_code(out),
             lengths, row_offset, sort, /*inverse=*/false);
-  const Tensor result = out.is_contiguous() ? out : allocate(target.sizes, dtype_code(out));
+  draw.prepare_to_overwrite(out, target);
+  const Tensor result =
+      out.is_contiguous() ? out : allocate(target.sizes, dtype_code(out), device_of(out));
   announce_write(out, "out");
   draw.write(result);
-  if (!out.is_contiguous()) TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(out.get(), result.get(), 0));
+  if (!out.is_contiguous()) copy_into(out, result);
 }
 
 }  // namespace

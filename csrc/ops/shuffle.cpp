@@ -2,23 +2,38 @@
 #include <set>
 
 #include "cpu/permutations/kernels.h"
+#include "ops/gpu/permutations.h"
 #include "ops/key.h"
+#include "ops/text.h"
 #include "plan/weights.h"
 
 namespace batchops {
 namespace {
 
 using Dims = std::vector<int64_t>;
+using gpu::Job;
+
+void run(std::span<const Job> jobs, const Keys& keys) {
+  if (is_on_gpu(keys.tensor())) return gpu::shuffle(jobs, keys.tensor());
+  for (const Job& job : jobs) {
+    Stream stream = job.stream;
+    int64_t own_key;
+    if (job.name_hash) stream.keys = &(own_key = named_key(*stream.keys, *job.name_hash));
+    cpu::shuffle(job.plan, stream);
+  }
+}
 
 Tensor shuffle(Tensor x, Tensor key, Dims dim, Dims per, std::optional<int64_t> k, bool inverse) {
   const Strided src = describe(x, "x");
   const Roles roles = plan_roles(src, dim, per);
   const Keys keys(key);
-  const Stream stream = plan_stream(keys.view(), roles.batch, 0, inverse);
+  keys.require_usable_with(x, src, /*written=*/false);
+  const Stream stream = keys.stream(roles.batch, 0, inverse);
   const int64_t kept = k.value_or(roles.length);
   require_first_k(kept, roles.length);
-  Tensor result = allocate(resized_shape(src, roles, kept), dtype_code(x));
-  cpu::shuffle(plan_permute(describe(result, "result"), src, roles), stream);
+  Tensor result = allocate_like(x, resized_shape(src, roles, kept));
+  const Job job{result, x, plan_permute(describe(result, "result"), src, roles), stream};
+  run({&job, 1}, keys);
   return result;
 }
 
@@ -27,40 +42,44 @@ void shuffle_(Tensor x, Tensor key, Dims dim, Dims per, bool inverse) {
   require_writable(view);
   const Roles roles = plan_roles(view, dim, per);
   const Keys keys(key);
-  const Stream stream = plan_stream(keys.view(), roles.batch, 0, inverse);
+  keys.require_usable_with(x, view, /*written=*/true);
+  const Job job{x, x, plan_permute(view, view, roles), keys.stream(roles.batch, 0, inverse)};
   announce_write(x, "x");
-  cpu::shuffle(plan_permute(view, view, roles), stream);
+  run({&job, 1}, keys);
 }
 
-void shuffle_weights_(std::vector<Tensor> weights, Tensor key, std::vector<std::string> names,
-                      std::string conv, std::string linear, bool inverse) {
+void shuffle_weights_(std::vector<Tensor> weights, Tensor key,
+                      std::vector<StringHandle> name_handles, StringHandle conv_handle,
+                      StringHandle linear_handle, bool inverse) {
+  const Text conv_text(conv_handle), linear_text(linear_handle);
+  const std::string_view conv = conv_text.view(), linear = linear_text.view();
+  const std::vector<Text> names(name_handles.begin(), name_handles.end());
   require(names.size() == weights.size(), "names has ", names.size(), " items for ", weights.size(),
           " weights");
   require_modes(conv, linear);
   const Keys keys(key);
-  const int64_t model_key = *plan_stream(keys.view(), {}, 0, inverse).keys;
+  require(key.dim() == 0, "key must be one integer");
 
-  struct Job {
-    PermutePlan plan;
-    int64_t key;
-  };
   std::vector<Job> jobs;
-  std::set<std::tuple<char*, int64_t, int64_t>> memory_taken;
+  std::set<std::tuple<const char*, char*, int64_t, int64_t>> memory_taken;
   for (size_t i = 0; i < weights.size(); ++i) {
-    const Strided weight = describe(weights[i], names[i]);
+    const Tensor& tensor = weights[i];
+    const Strided weight = describe(tensor, names[i].view());
     require_writable(weight);
+    keys.require_usable_with(tensor, weight, /*written=*/true);
     // A tied weight is shuffled once, under its first name.
-    if (!memory_taken.emplace(weight.data, span_bytes(weight), weights[i].numel()).second) continue;
+    if (!memory_taken.emplace(weight.buffer, weight.data, span_bytes(weight), tensor.numel())
+             .second)
+      continue;
     if (const std::optional<Roles> roles = plan_weight_roles(weight, conv, linear)) {
-      jobs.push_back({plan_permute(weight, weight, *roles),
-                      static_cast<int64_t>(named_key(model_key, hash_name(names[i])))});
+      jobs.push_back({tensor, tensor, plan_permute(weight, weight, *roles),
+                      keys.stream(roles->batch, 0, inverse), hash_name(names[i].view())});
     }
   }
-  for (size_t i = 0; i < weights.size(); ++i) announce_write(weights[i], names[i]);
+  for (size_t i = 0; i < weights.size(); ++i) announce_write(weights[i], names[i].view());
   // Undoing goes backwards, in case some of the tensors share memory.
   if (inverse) std::ranges::reverse(jobs);
-  for (const Job& job : jobs)
-    cpu::shuffle(job.plan, {&job.key, job.plan.groups.size(), 0, inverse});
+  run(jobs, keys);
 }
 
 }  // namespace

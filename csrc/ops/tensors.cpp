@@ -1,11 +1,12 @@
 #include "ops/tensors.h"
 
+#include <atomic>
+
 #include "cpu/runtime.h"
+#include "ops/text.h"
 
 namespace batchops {
 namespace {
-
-namespace abi = torch::stable::detail;
 
 template <typename Value>
 Value query(AOTITorchError (*getter)(AtenTensorHandle, Value*), const Tensor& tensor) {
@@ -22,12 +23,6 @@ bool is_quantized(int32_t dtype) {
   return false;
 }
 
-bool is_leaf(const Tensor& tensor) {
-  StableIValue stack[] = {abi::from(tensor)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::is_leaf", "", stack, TORCH_ABI_VERSION));
-  return abi::to<bool>(stack[0]);
-}
-
 bool copy_without_gradient(const Tensor& dst, const Tensor& src) {
   const bool grad_mode = aoti_torch_grad_mode_is_enabled();
   aoti_torch_grad_mode_set_enabled(false);
@@ -36,27 +31,110 @@ bool copy_without_gradient(const Tensor& dst, const Tensor& src) {
   return copied;
 }
 
+// The emulator in tests/ sends CPU tensors through the GPU launchers.
+std::atomic<Platform> platform_of_cpu_tensors = Platform::kCpu;
+
+void route_cpu_tensors_to(StringHandle handle) {
+  const Text text(handle);
+  const std::string_view name = text.view();
+  platform_of_cpu_tensors = name == "cuda"    ? Platform::kCuda
+                            : name == "metal" ? Platform::kMetal
+                                              : Platform::kCpu;
+}
+
+std::optional<Platform> find_platform(const Tensor& tensor) {
+  const int32_t type = query(aoti_torch_get_device_type, tensor);
+  if (type == aoti_torch_device_type_cpu()) return platform_of_cpu_tensors.load();
+  if (type == aoti_torch_device_type_cuda()) return Platform::kCuda;
+  if (type == aoti_torch_device_type_mps()) return Platform::kMetal;
+  return std::nullopt;
+}
+
+std::string device_name(Device device) {
+  if (device == Device{}) return "cpu";
+  return (device.type == aoti_torch_device_type_cuda() ? "cuda:" : "mps:") +
+         std::to_string(device.index);
+}
+
+Tensor allocate_dense(Ints shape, int32_t dtype, Device device, bool channels_last) {
+  const int64_t count = checked_product(shape, "the result's shape");
+  std::vector<int64_t> strides(shape.size());
+  int64_t stride = 1;
+  const auto place = [&](size_t dim) {
+    strides[dim] = stride;
+    stride *= std::max<int64_t>(shape[dim], 1);
+  };
+  if (channels_last) place(1);
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    if (!channels_last || dim != 1) place(dim);
+  }
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device.type,
+                               device.index, &handle) != AOTI_TORCH_SUCCESS) {
+    std::ostringstream message;
+    message << "cannot allocate memory for a tensor of shape " << shape << " on "
+            << device_name(device);
+    throw std::runtime_error(message.str());
+  }
+  Tensor tensor(handle);
+  if (device == Device{}) {
+    cpu::prefer_huge_pages(tensor.data_ptr(), count * aoti_torch_dtype_element_size(dtype));
+  }
+  return tensor;
+}
+
+Tensor copy_as(const Tensor& tensor, int32_t dtype, Device device) {
+  const auto sizes = tensor.sizes();
+  Tensor copy = allocate({sizes.data(), sizes.size()}, dtype, device);
+  copy_into(copy, tensor);
+  return copy;
+}
+
 }  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) { m.def("_route_cpu_tensors_to(str platform) -> ()"); }
+
+STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, m) {
+  m.impl("_route_cpu_tensors_to", TORCH_BOX(&route_cpu_tensors_to));
+}
+
+Device device_of(const Tensor& tensor) {
+  return {query(aoti_torch_get_device_type, tensor),
+          std::max(query(aoti_torch_get_device_index, tensor), 0)};
+}
+
+Platform platform_of(const Tensor& tensor) { return find_platform(tensor).value(); }
+
+void require_same_device(const Tensor& a, std::string_view a_name, const Tensor& b,
+                         std::string_view b_name) {
+  if (device_of(a) == device_of(b)) return;
+  refuse("all tensors must be on one device, but ", a_name, " is on ", device_name(device_of(a)),
+         " and ", b_name, " is on ", device_name(device_of(b)));
+}
 
 int32_t dtype_code(const Tensor& tensor) { return query(aoti_torch_get_dtype, tensor); }
 
 Strided describe(const Tensor& tensor, std::string_view name) {
   require(query(aoti_torch_get_layout, tensor) == aoti_torch_layout_strided(), name,
           " must be a dense tensor, not a sparse one");
-  require(tensor.is_cpu(), name, " is not on the CPU, the only device this build has kernels for");
+  const std::optional<Platform> platform = find_platform(tensor);
+  require(platform.has_value(), name, " must be on the CPU, a CUDA GPU or an Apple GPU");
   const int32_t dtype = dtype_code(tensor);
   require(!is_quantized(dtype), name, " must not be quantized");
   const size_t rank = tensor.dim();
-  const Strided strided{name,
-                        static_cast<char*>(tensor.data_ptr()),
-                        {query(aoti_torch_get_sizes, tensor), rank},
-                        {query(aoti_torch_get_strides, tensor), rank},
-                        static_cast<int64_t>(aoti_torch_dtype_element_size(dtype))};
+  Strided strided{name,
+                  static_cast<char*>(tensor.data_ptr()),
+                  {query(aoti_torch_get_sizes, tensor), rank},
+                  {query(aoti_torch_get_strides, tensor), rank},
+                  static_cast<int64_t>(aoti_torch_dtype_element_size(dtype))};
   // Sharding wrappers free a tensor's storage and leave its shape.
   require(tensor.numel() == 0 ||
               tensor.storage_offset() * strided.element_bytes + span_bytes(strided) <=
                   query(aoti_torch_get_storage_size, tensor),
           name, " has no memory behind it; its storage was freed or is held elsewhere");
+  if (platform == Platform::kMetal && strided.data) {
+    strided.buffer = strided.data - tensor.storage_offset() * strided.element_bytes;
+  }
   return strided;
 }
 
@@ -72,36 +150,32 @@ IntegerType integer_type(int32_t dtype, std::string_view name) {
   refuse(name, " must be of an integer type, but is ", toString(static_cast<ScalarType>(dtype)));
 }
 
-Tensor allocate(Ints shape, int32_t dtype) {
-  const int64_t count = checked_product(shape, "the result's shape");
-  std::vector<int64_t> strides(shape.size(), 1);
-  for (size_t dim = shape.size(); dim-- > 1;) {
-    strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
-  }
-  AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype,
-                               aoti_torch_device_type_cpu(), 0, &handle) != AOTI_TORCH_SUCCESS) {
-    std::ostringstream message;
-    message << "cannot allocate memory for a tensor of shape " << shape;
-    throw std::runtime_error(message.str());
-  }
-  Tensor tensor(handle);
-  cpu::prefer_huge_pages(tensor.data_ptr(), count * aoti_torch_dtype_element_size(dtype));
-  return tensor;
+Tensor allocate(Ints shape, int32_t dtype, Device device) {
+  return allocate_dense(shape, dtype, device, false);
 }
 
+Tensor allocate_like(const Tensor& tensor, Ints shape) {
+  const int64_t rank = tensor.dim();
+  const bool channels_last = (rank == 4 || rank == 5) && tensor.size(1) > 1 &&
+                             tensor.stride(1) == 1 && tensor.stride(rank - 1) > 1;
+  return allocate_dense(shape, dtype_code(tensor), device_of(tensor), channels_last);
+}
+
+void copy_into(const Tensor& dst, const Tensor& src) {
+  if (copy_without_gradient(dst, src)) return;
+  throw std::runtime_error(std::string("cannot copy ") + toString(ScalarType(dtype_code(src))) +
+                           " on " + device_name(device_of(src)) + " to " +
+                           toString(ScalarType(dtype_code(dst))) + " on " +
+                           device_name(device_of(dst)));
+}
+
+Tensor copy_to_cpu(const Tensor& tensor) { return copy_as(tensor, dtype_code(tensor), {}); }
+
 Tensor copy_of(const Tensor& tensor, int32_t dtype) {
-  const auto sizes = tensor.sizes();
-  Tensor copy = allocate({sizes.data(), sizes.size()}, dtype);
-  require(copy_without_gradient(copy, tensor), "cannot convert ",
-          toString(static_cast<ScalarType>(dtype_code(tensor))), " to ",
-          toString(static_cast<ScalarType>(dtype)));
-  return copy;
+  return copy_as(tensor, dtype, device_of(tensor));
 }
 
 void announce_write(const Tensor& tensor, std::string_view name) {
-  require(!aoti_torch_grad_mode_is_enabled() || is_leaf(tensor), name,
-          " is the result of a differentiable operation, and this op records no gradient");
   // The stable ABI has no call for the counter. A copy onto itself moves nothing and raises it.
   require(copy_without_gradient(tensor, tensor), name,
           " cannot be written: it was made under inference_mode, which has ended");

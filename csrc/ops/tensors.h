@@ -11,7 +11,26 @@ namespace batchops {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 
-// Refuses anything but a dense CPU tensor. The result lives no longer than `tensor` and `name`.
+struct Device {
+  int32_t type = aoti_torch_device_type_cpu(), index = 0;
+
+  bool operator==(const Device&) const = default;
+};
+
+Device device_of(const Tensor& tensor);
+
+enum class Platform { kCpu, kCuda, kMetal };
+
+// Which kernels serve this tensor, which describe() has accepted.
+Platform platform_of(const Tensor& tensor);
+
+inline bool is_on_gpu(const Tensor& tensor) { return platform_of(tensor) != Platform::kCpu; }
+
+void require_same_device(const Tensor& a, std::string_view a_name, const Tensor& b,
+                         std::string_view b_name);
+
+// Refuses anything but a dense tensor on a device that has kernels. The result lives no longer than
+// `tensor` and `name`.
 Strided describe(const Tensor& tensor, std::string_view name);
 
 // torch's number for the dtype. Unlike ScalarType, it exists for dtypes newer than this build.
@@ -20,14 +39,22 @@ int32_t dtype_code(const Tensor& tensor);
 // Refuses a dtype that is not an integer.
 IntegerType integer_type(int32_t dtype, std::string_view name);
 
-// A contiguous CPU tensor.
-Tensor allocate(Ints shape, int32_t dtype);
+// A contiguous tensor.
+Tensor allocate(Ints shape, int32_t dtype, Device device = {});
+
+// Of the dtype and device of `tensor`, and channels-last if that is, or else contiguous.
+Tensor allocate_like(const Tensor& tensor, Ints shape);
+
+// copy_, with no gradient.
+void copy_into(const Tensor& dst, const Tensor& src);
+
+// A contiguous copy on the CPU, which waits for the device.
+Tensor copy_to_cpu(const Tensor& tensor);
 
 // A contiguous copy, converted as copy_ converts.
 Tensor copy_of(const Tensor& tensor, int32_t dtype);
 
-// Raises the version counter, so that a backward pass that saved the old values fails. Refuses a
-// tensor whose gradient a write would falsify.
+// Raises the version counter, so that a backward pass that saved the old values fails.
 void announce_write(const Tensor& tensor, std::string_view name);
 
 }  // namespace batchops

@@ -36,6 +36,14 @@ class Nest {
   int64_t size() const { return size_; }
   Axis innermost() const { return inner_; }
 
+  int64_t depth() const { return outer_.size() + (inner_.size != 1); }
+
+  std::vector<Axis> innermost_first() const {
+    std::vector<Axis> axes(inner_.size != 1, inner_);
+    axes.insert(axes.end(), outer_.rbegin(), outer_.rend());
+    return axes;
+  }
+
   Axis take_innermost() {
     const Axis taken = inner_;
     size_ /= taken.size;

@@ -12,10 +12,12 @@ struct Stream {
   int64_t rows_per_key;
   int64_t row_offset;
   bool inverse;
+  const int64_t* chosen_rows = nullptr;  // if set, row r stands for chosen_rows[r]
 
   int64_t key_of_row(int64_t row) const { return row < rows_per_key ? 0 : row / rows_per_key; }
 
   RowStream<uint32_t> of_row(int64_t row, int64_t n) const {
+    if (chosen_rows) row = chosen_rows[row];
     const int64_t key = key_of_row(row);
     return row_stream(keys[key], row_offset + (row - key * rows_per_key), n);
   }

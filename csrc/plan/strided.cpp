@@ -28,7 +28,7 @@ int64_t checked_product(Ints sizes, std::string_view name) {
 }
 
 bool is_same_view(const Strided& a, const Strided& b) {
-  if (a.data != b.data || a.element_bytes != b.element_bytes ||
+  if (a.buffer != b.buffer || a.data != b.data || a.element_bytes != b.element_bytes ||
       !std::ranges::equal(a.sizes, b.sizes)) {
     return false;
   }
@@ -39,26 +39,15 @@ bool is_same_view(const Strided& a, const Strided& b) {
 }
 
 bool may_overlap(const Strided& a, const Strided& b) {
-  return !is_empty(a) && !is_empty(b) && std::less{}(a.data, b.data + span_bytes(b)) &&
-         std::less{}(b.data, a.data + span_bytes(a));
+  return a.buffer == b.buffer && !is_empty(a) && !is_empty(b) &&
+         std::less{}(a.data, b.data + span_bytes(b)) && std::less{}(b.data, a.data + span_bytes(a));
 }
 
 void require_writable(const Strided& tensor) {
-  if (is_empty(tensor)) return;
-  // Each dim has to step past all that the dims with smaller strides reach.
-  for (int64_t dim = 0; dim < tensor.rank(); ++dim) {
-    if (tensor.sizes[dim] == 1) continue;
-    int64_t reach = 0;
-    for (int64_t other = 0; other < tensor.rank(); ++other) {
-      if (other != dim && tensor.strides[other] <= tensor.strides[dim]) {
-        reach += (tensor.sizes[other] - 1) * tensor.strides[other];
-      }
-    }
-    require(tensor.strides[dim] > reach, tensor.name,
-            " cannot be written, because its elements overlap in memory (it is expanded or "
-            "unfolded: shape ",
-            tensor.sizes, ", strides ", tensor.strides, "); clone it first");
-  }
+  require(!may_overlap_itself(tensor.sizes, tensor.strides), tensor.name,
+          " cannot be written, because its elements overlap in memory (it is expanded or "
+          "unfolded: shape ",
+          tensor.sizes, ", strides ", tensor.strides, "); clone it first");
 }
 
 }  // namespace batchops

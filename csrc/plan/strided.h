@@ -1,6 +1,7 @@
 // A tensor's memory, described without torch.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 
 #include "plan/require.h"
@@ -12,6 +13,9 @@ struct Strided {
   char* data;
   Ints sizes, strides;
   int64_t element_bytes;
+  // Metal has no addresses, only offsets from a buffer, and `data` is this plus the offset. It is
+  // null elsewhere.
+  const char* buffer = nullptr;
 
   int64_t rank() const { return sizes.size(); }
   int64_t step(int64_t dim) const { return strides[dim] * element_bytes; }
@@ -27,6 +31,20 @@ bool is_same_view(const Strided& a, const Strided& b);
 
 // Whether the address ranges of the two intersect.
 bool may_overlap(const Strided& a, const Strided& b);
+
+// Each dim has to step past all that the dims with smaller strides reach.
+inline bool may_overlap_itself(Ints sizes, Ints strides) {
+  if (std::ranges::count(sizes, 0) > 0) return false;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    int64_t reach = 0;
+    for (size_t other = 0; other < sizes.size(); ++other) {
+      if (other != dim && strides[other] <= strides[dim])
+        reach += (sizes[other] - 1) * strides[other];
+    }
+    if (sizes[dim] > 1 && strides[dim] <= reach) return true;
+  }
+  return false;
+}
 
 // Refuses a tensor in which several elements may share memory.
 void require_writable(const Strided& tensor);

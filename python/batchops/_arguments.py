@@ -45,7 +45,9 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, (tuple, list, range))
 
 
-def as_tensor(value: Any, name: str, device: Device = None) -> Tensor:
+def as_tensor(
+    value: Any, name: str, device: Device = None, dtype: torch.dtype | None = None
+) -> Tensor:
     """A tensor to read. Anything else that holds numbers is converted, onto `device` or the CPU."""
     if isinstance(value, Tensor):
         _require_plain(value, name)
@@ -53,7 +55,7 @@ def as_tensor(value: Any, name: str, device: Device = None) -> Tensor:
     if isinstance(value, np.ndarray) and not is_dynamo_compiling() and not _is_shareable(value):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
-        return torch.as_tensor(value, device="cpu" if device is None else device)
+        return torch.as_tensor(value, dtype=dtype, device="cpu" if device is None else device)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read as a tensor: {error}") from None
 

@@ -13,8 +13,11 @@ ISA = os.environ.get("BATCHOPS_ISA") or SUPPORTED_ISAS[-1]
 if ISA not in SUPPORTED_ISAS:
     raise ImportError(f"BATCHOPS_ISA is {ISA!r}, but this CPU runs only {SUPPORTED_ISAS}")
 
-torch.ops.load_library(
-    str(Path(_C.__file__).with_name(f"_ops_{ISA}{sysconfig.get_config_var('EXT_SUFFIX')}"))
-)
+
+def library_path(stem: str) -> Path:
+    return Path(_C.__file__).with_name(stem + sysconfig.get_config_var("EXT_SUFFIX"))
+
+
+torch.ops.load_library(str(library_path(f"_ops_{ISA}")))
 
 ops = torch.ops.batchops

@@ -8,9 +8,13 @@ DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.
 DTYPES += [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32]
 DTYPES += [torch.float64, torch.complex64, torch.complex128]
 
+NOT_ON_MPS = [torch.uint16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float64, torch.complex128]
+
 
 def random_bits(shape, dtype):
     """Any bit pattern, NaNs included, so results must be compared with `same_bits`."""
+    if torch.empty(0).is_mps and dtype in NOT_ON_MPS:
+        dtype = torch.int16
     count = math.prod(shape) * dtype.itemsize
     raw = torch.randint(2 if dtype == torch.bool else 256, (count + 16,), dtype=torch.uint8)
     return raw[16:].view(dtype).reshape(shape)
@@ -18,7 +22,8 @@ def random_bits(shape, dtype):
 
 def same_bits(a, b):
     def raw(tensor):
-        return tensor.new_empty(tensor.numel() + 1)[1:].copy_(tensor.reshape(-1)).view(torch.uint8)
+        flat = tensor.cpu().reshape(-1)
+        return flat.new_empty(len(flat) + 1)[1:].copy_(flat).view(torch.uint8)
 
     return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.equal(raw(a), raw(b))
 
@@ -41,7 +46,7 @@ def random_view(rng, shape, dtype):
 
 def buffer_after_writing(buffer, view, values):
     """What `buffer` must hold once `values`, and nothing else, have been written to `view`."""
-    expected = buffer.clone()
+    expected = buffer.to("cpu", copy=True)
     offset = view.storage_offset() - buffer.storage_offset()
     expected.as_strided(view.shape, view.stride(), offset).copy_(values)
     return expected
@@ -50,11 +55,11 @@ def buffer_after_writing(buffer, view, values):
 def indexed(x, perm, dims, per):
     """`result[i] = x[perm[i]]` by plain indexing. Part of a row needs a single dim."""
     order = [*per, *dims, *(d for d in range(x.ndim) if d not in (*per, *dims))]
-    moved = x.permute(order)
+    moved = x.cpu().permute(order)
     groups, n = math.prod(perm.shape[:-1]), math.prod(x.shape[d] for d in dims)
     rest, k = moved.shape[len(per) + len(dims) :], perm.shape[-1]
-    rows = perm.reshape(groups, k).long()
-    picked = moved.reshape(groups, n, *rest)[torch.arange(groups)[:, None], rows]
+    rows = perm.cpu().reshape(groups, k).long()
+    picked = moved.reshape(groups, n, *rest)[torch.arange(groups, device="cpu")[:, None], rows]
     shape = moved.shape if k == n else (*perm.shape, *rest)
     return picked.reshape(shape).permute([order.index(d) for d in range(x.ndim)])
 
@@ -90,6 +95,8 @@ PATHS = {
     "too few columns for squares": ((83, 64), [1], []),
     "fewest columns in squares": ((83, 65), [1], []),
     "squares of several groups": ((9, 22, 131), [2], [0]),
+    "longest in place on a GPU": ((3, 2048), [1], [0]),
+    "shortest staged on a GPU": ((3, 2049), [1], [0]),
     "columns": ((40, 5000), [1], []),
     "interleaved lines": ((700, 50), [0], [1]),
     "long interleaved lines": ((9000, 20), [0], [1]),

@@ -105,6 +105,9 @@ VALUE_ERRORS = [
     (lambda x: permute_copy_(x, x.to_sparse(), PERM, 0), "src must be a dense"),
     (lambda x: permute_copy_([x, ones(5)], [x, ones(5)], PERM, 0), r"dst\[1\] must have shape"),
     (lambda x: permute_copy_([x, ones(4)], [x, tracked()], PERM, 0), "dst must have shape"),
+    (lambda x: permute_copy_([x, ones(6).expand(4, 6)], [x, tracked()], PERM, 0), "dst cannot be"),
+    (lambda x: permute_copy_([x, from_inference_mode()], [x, tracked()], PERM, 0), "dst cannot be"),
+    (lambda x: shuffle_(tracked().unfold(1, 3, 1), 0), "x cannot be written"),
     (lambda x: permute_copy_([x, x], [x], PERM, 0), "src must be a list of 2"),
     (lambda x: permute_copy_([x], [x], PERM, [0, 1]), "dim has 2 items for 1"),
     (lambda x: apply_permutation(x, [0, 0], 0), "perm .* repeats 0"),
@@ -124,7 +127,7 @@ VALUE_ERRORS = [
     (lambda x: ops.shuffle_(x, KEY, [0], [-3]), "per -3 is out of range"),
     (lambda x: ops.shuffle_(x, KEY.to("meta"), [0], []), "key is on meta"),
     (lambda x: ops.shuffle_(x[0].expand(4, 6), KEY, [0], []), "x cannot be written"),
-    (lambda x: ops.shuffle_(tracked(), KEY, [0], []), "records no gradient"),
+    (lambda x: ops.shuffle_(x, x[0, 0], [0], []), "key must not share memory with x"),
     (lambda x: ops.shuffle_weights_([x], KEY, [], "kernel", "tensor"), "names has 0 items"),
     (lambda x: ops.shuffle_weights_([x], PERM, ["w"], "kernel", "tensor"), "key must be one"),
     (lambda x: ops.apply_permutation(x, PERM, [0], [], True, 3), "k must be between"),
@@ -153,6 +156,11 @@ TYPE_ERRORS = [
 ]
 
 RUNTIME_ERRORS = [
+    (lambda x: randperm_batched(4, 10**15, k=6, out=x, return_inverse=True), "cannot allocate"),
+    (
+        lambda x: permute_copy_([x, x.byte().view(torch.float4_e2m1fn_x2)], [x, x], PERM, 0),
+        "cannot copy",
+    ),
     (lambda x: randperm_batched(10**7, 10**7), "cannot allocate memory"),
     (lambda x: shuffle(x[0].expand(10**14, 6), 1), "cannot allocate memory"),
 ]

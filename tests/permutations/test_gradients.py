@@ -24,6 +24,7 @@ FUNCTIONS = {
     "apply": lambda x: apply_permutation(x, PERM, 1),
     "apply, inverse": lambda x: apply_permutation(x, PERM, 1, inverse=True),
     "apply, first k": lambda x: apply_permutation(x, PERM[:, :2], 1),
+    "op": lambda x: torch.ops.batchops.shuffle(x, torch.tensor(1), [1], [0]),
     "permute_copy_": lambda x: permute_copy_(x.new_zeros(x.shape), x, PERM, 1),
     "permute_copy_ in place": lambda x: permute_copy_(*[2 * x] * 2, PERM, 1),
 }

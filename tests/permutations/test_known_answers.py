@@ -12,7 +12,7 @@ import torch
 from batchops import randperm_batched, shuffle_, shuffle_weights_
 
 ANSWERS = json.loads(Path(__file__).with_name("known_answers.json").read_text())
-pytestmark = pytest.mark.kernels
+pytestmark = pytest.mark.usefixtures("back_end")
 
 
 def summary(entries):

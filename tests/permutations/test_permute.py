@@ -16,7 +16,7 @@ from layouts import (
 
 from batchops import apply_permutation, invert_permutation, permute_copy_, shuffle
 
-pytestmark = pytest.mark.kernels
+pytestmark = pytest.mark.usefixtures("back_end")
 
 
 def random_perm(rng, batch, n):
@@ -44,14 +44,14 @@ def check_every_form(rng, x, buffer, dims, per):
             assert same_bits(around, whole), (*case, dst.stride())
 
 
-def test_random_layouts_match_indexing(rng, threads):
+def test_random_layouts_match_indexing(rng):
     for _ in range(300):
         shape, dims, per = random_roles(rng)
         check_every_form(rng, *random_view(rng, shape, rng.choice(DTYPES)), dims, per)
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_each_path_matches_indexing(rng, threads, path):
+def test_each_path_matches_indexing(rng, path):
     shape, dims, per = PATHS[path]
     buffer = random_bits([math.prod(shape) + 200], torch.float32)
     check_every_form(rng, buffer[101:-99].view(shape), buffer, dims, per)
@@ -73,7 +73,7 @@ def test_unchecked_garbage_stays_in_bounds(path, inverse):
 
 def test_per_defaults_to_the_first_other_dims():
     x, perm = torch.randn(3, 7, 4, 2), torch.rand(3, 4, 7).argsort()
-    assert torch.equal(apply_permutation(x, perm, 1), indexed(x, perm, [1], [0, 2]))
+    assert same_bits(apply_permutation(x, perm, 1), indexed(x, perm, [1], [0, 2]))
 
 
 def test_perm_may_be_a_list_or_an_array():
@@ -83,7 +83,7 @@ def test_perm_may_be_a_list_or_an_array():
     assert apply_permutation(x, [], 0).shape == (0, 3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int32, torch.bool, torch.complex128])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int32, torch.bool, torch.complex64])
 def test_dtype_is_converted_as_copy_does(dtype):
     src, perm = 3 * torch.randn(20, 5), torch.randperm(20)
     dst = permute_copy_(torch.empty(20, 5, dtype=dtype), src, perm, 0)
@@ -106,6 +106,18 @@ def test_overlapping_source_is_read_before_it_is_written(cut):
     perm = torch.randperm(len(src))[: len(dst)]
     expected = src[perm].to(dst.dtype)
     assert torch.equal(permute_copy_(dst, src, perm, 0), expected)
+
+
+def test_python_floats_keep_their_precision(back_end):
+    if back_end == "mps":
+        pytest.skip("MPS has no float64")
+    dst = permute_copy_(torch.empty(2, dtype=torch.float64), [0.1, 16777217.0], [1, 0], 0)
+    assert dst.tolist() == [16777217.0, 0.1]
+
+
+def test_a_conjugated_destination_gets_the_values_as_they_read():
+    src, dst = torch.randn(5, dtype=torch.complex64), torch.empty(5, dtype=torch.complex64).conj()
+    assert permute_copy_(dst, src, [4, 3, 2, 1, 0], 0).tolist() == src.tolist()[::-1]
 
 
 def test_perm_may_be_the_destination():
@@ -139,22 +151,24 @@ def test_invert_permutation_equals_argsort(shape, dtype):
     assert same_bits(invert_permutation(perm), perm.argsort().to(dtype))
 
 
-@pytest.mark.parametrize("n", [5, 1535, 1536, 20_000, 10**12])
-@pytest.mark.parametrize("k", [2, 5000])
-def test_each_checker_finds_faults_in_any_row(n, k):
-    k = min(k, n)
-    x = torch.zeros(()).expand(70, n)
-    good = shuffle(torch.arange(n - k, n).expand(70, k), 1, per=0)
-    assert apply_permutation(x, good, 1).shape == (70, k)
-    for value, message in [(good[69, 0], "repeats"), (n, "indices from 0"), (-1, "has -1")]:
+@pytest.mark.parametrize("n", [5, 287, 288, 20_000, 10**12])
+@pytest.mark.parametrize("k", [2, 300, 4100])
+def test_each_checker_finds_faults_in_any_row(n, k, back_end):
+    k, rows = min(k, n), 70 if back_end == "cpu" else 2
+    x = torch.zeros(()).expand(rows, n)
+    good = shuffle(torch.arange(n - k, n).expand(rows, k), 1, per=0)
+    dst = apply_permutation(x, good, 1)
+    for value, message in [(good[-1, 0], "repeats"), (n, "indices from 0"), (-1, "has -1")]:
         bad = good.clone()
-        bad[69, -1] = value
+        bad[-1, -1] = value
         with pytest.raises(ValueError, match=f"perm.*{message}"):
-            apply_permutation(x, bad, 1)
+            permute_copy_(dst, x, bad, 1)
 
 
 @pytest.mark.parametrize("width", [1024, 1027])
-def test_rows_written_past_the_cache(width):
+def test_rows_written_past_the_cache(width, back_end):
+    if back_end.startswith("emulated"):
+        pytest.skip("too slow to emulate, and only the CPU has this path")
     src, perm = torch.randn(6200, width), torch.randperm(6200)
     buffer = torch.zeros(src.numel() + 2)
     dst = buffer[1:-1].view_as(src)

@@ -5,7 +5,7 @@ import torch
 
 from batchops import randperm_batched
 
-pytestmark = pytest.mark.kernels
+pytestmark = pytest.mark.usefixtures("back_end")
 
 # Either side of each change in draws per word, in method, and in the split into digits.
 LENGTHS = [0, 1, 2, 3, 4, 5, 8, 9, 16, 17, 24, 25, 32, 33, 48, 49, 64, 65, 96, 97, 256, 257]
@@ -36,7 +36,7 @@ def test_rejected_words_are_replaced_in_batches_and_lone_rows():
     assert [randperm_batched((), 250, seed=3, row_offset=r).tolist() for r in range(96)] == expected
 
 
-def test_a_row_depends_only_on_the_seed_its_number_and_its_length(rng, threads):
+def test_a_row_depends_only_on_the_seed_its_number_and_its_length(rng):
     for _ in range(150):
         n, rows, seed = rng.choice(LENGTHS), rng.choice([1, 2, 7, 8, 33, 70]), rng.getrandbits(64)
         offset = rng.choice([0, 5, 2**32 - 20, 2**63 - rows])
@@ -67,11 +67,22 @@ def test_dtype_does_not_change_the_rows(dtype, n):
 
 @pytest.mark.parametrize(
     ("n", "k"),
-    [(196, 49), (9, 9), (3000, 11), (3000, 12), (10**6, 64), (10**6, 65), (10**12, 9000), (5, 0)],
+    [
+        (196, 49),
+        (9, 9),
+        (3000, 11),
+        (3000, 12),
+        (10**6, 64),
+        (10**6, 65),
+        (10**6, 1024),
+        (10**6, 1025),
+        (10**12, 9000),
+        (5, 0),
+    ],
 )
 def test_sort_orders_the_same_entries(n, k):
-    expected = randperm_batched(40, n, k=k, seed=3).sort().values
-    assert torch.equal(randperm_batched(40, n, k=k, sort=True, seed=3), expected)
+    expected = randperm_batched(9, n, k=k, seed=3).sort().values
+    assert torch.equal(randperm_batched(9, n, k=k, sort=True, seed=3), expected)
 
 
 @pytest.mark.parametrize("sort", [False, True])
@@ -82,7 +93,7 @@ def test_inverse_locates_the_kept_entries_and_covers_the_rest(sort):
 
 
 @pytest.mark.parametrize("n", [12, 1024, 9000])
-def test_lengths_permute_a_prefix_of_each_row(threads, n):
+def test_lengths_permute_a_prefix_of_each_row(n):
     lengths = torch.randint(n + 1, (4, 5))
     lengths[0, :4] = torch.tensor([0, 1, n, min(n, 1024)])
     perm, inverse = randperm_batched((4, 5), n, lengths=lengths, return_inverse=True, seed=5)
@@ -90,9 +101,32 @@ def test_lengths_permute_a_prefix_of_each_row(threads, n):
         own = randperm_batched((), length, seed=5, row_offset=row)
         assert torch.equal(perm.view(20, n)[row], torch.cat([own, torch.arange(length, n)]))
     assert torch.equal(inverse, perm.argsort())
-    for form in [lengths.tolist(), lengths.numpy(), lengths.short(), lengths.T.contiguous().T]:
+    for form in [
+        lengths.tolist(),
+        lengths.cpu().numpy(),
+        lengths.short(),
+        lengths.T.contiguous().T,
+    ]:
         first = randperm_batched((4, 5), n, k=9, sort=True, lengths=form, seed=5)
         assert torch.equal(first, perm[..., :9].sort().values)
+
+
+@pytest.mark.parametrize("n", [3, 40])
+def test_many_rows_of_each_length(n):
+    lengths = torch.randint(n + 1, (9000,))
+    perm = randperm_batched(9000, n, lengths=lengths, seed=5, row_offset=7)
+    for length in {0, 2, 3, n - 1, n}:
+        whole = randperm_batched(9000, length, seed=5, row_offset=7)
+        expected = torch.cat([whole, torch.arange(length, n).expand(9000, -1)], 1)
+        assert torch.equal(perm[lengths == length], expected[lengths == length])
+
+
+def test_out_may_hold_the_lengths():
+    expected = randperm_batched(3, 4, lengths=[4] * 3, return_inverse=True, seed=1)
+    out = torch.full((3, 4), 4)
+    for lengths in (out[:, 0], out.fill_(4)[0, :3]):
+        got = randperm_batched(3, 4, lengths=lengths, out=out.fill_(4), return_inverse=True, seed=1)
+        torch.testing.assert_close(got, expected)
 
 
 def test_lengths_do_not_depend_on_the_padding():
@@ -110,8 +144,8 @@ def test_out_is_filled_and_its_surroundings_are_not():
         assert (buffer == -1).sum() == 72
 
 
-def test_generators_reproduce_and_advance():
-    generator = torch.Generator().manual_seed(8)
+def test_generators_reproduce_and_advance(back_end):
+    generator = torch.Generator("cuda" if back_end == "cuda" else "cpu").manual_seed(8)
     state = torch.get_rng_state()
     first, second = (randperm_batched(4, 50, generator=generator) for _ in range(2))
     randperm_batched(4, 50, seed=1)

@@ -16,7 +16,7 @@ from layouts import (
 
 from batchops import randperm_batched, shuffle, shuffle_
 
-pytestmark = pytest.mark.kernels
+pytestmark = pytest.mark.usefixtures("back_end")
 
 
 def check_every_form(rng, x, buffer, dims, per):
@@ -35,14 +35,14 @@ def check_every_form(rng, x, buffer, dims, per):
         assert same_bits(buffer, whole), case
 
 
-def test_random_layouts_match_indexing(rng, threads):
+def test_random_layouts_match_indexing(rng):
     for _ in range(400):
         shape, dims, per = random_roles(rng)
         check_every_form(rng, *random_view(rng, shape, rng.choice(DTYPES)), dims, per)
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_each_path_matches_indexing(rng, threads, path):
+def test_each_path_matches_indexing(rng, path):
     shape, dims, per = PATHS[path]
     buffer = random_bits([math.prod(shape) + 200], torch.float32)
     check_every_form(rng, buffer[101:-99].view(shape), buffer, dims, per)
@@ -66,7 +66,8 @@ def test_layout_does_not_change_the_result(dims, per):
     x = torch.randn(12, 40, 3, 3)
     last = x.contiguous(memory_format=torch.channels_last)
     expected = shuffle(x, dims, per=per, seed=1)
-    assert torch.equal(shuffle(last, dims, per=per, seed=1), expected)
+    result = shuffle(last, dims, per=per, seed=1)
+    assert torch.equal(result, expected) and result.stride() == last.stride()
     assert torch.equal(shuffle_(last, dims, per=per, seed=1), expected)
     assert last.is_contiguous(memory_format=torch.channels_last)
 
@@ -86,7 +87,7 @@ def test_part_of_several_dims_is_one_dim():
     x = torch.randn(4, 2, 5, 3)
     perm = randperm_batched(3, 20, k=6, seed=4)
     merged = x.transpose(1, 2).flatten(0, 1)
-    assert torch.equal(shuffle(x, (0, 2), per=3, k=6, seed=4), indexed(merged, perm, [0], [2]))
+    assert same_bits(shuffle(x, (0, 2), per=3, k=6, seed=4), indexed(merged, perm, [0], [2]))
 
 
 def test_lazy_conjugates_and_negations_are_honoured():
@@ -99,7 +100,7 @@ def test_lazy_conjugates_and_negations_are_honoured():
 
 def test_arrays_and_lists_give_the_same_result():
     array = np.arange(24.0).reshape(6, 4)
-    expected = shuffle(torch.tensor(array), 0, seed=6)
+    expected = shuffle(torch.tensor(array, device="cpu"), 0, seed=6)
     frozen = array.copy()
     frozen.flags.writeable = False
     for form in [array, frozen, array[::-1].copy()[::-1], array.astype(">f8"), array.tolist()]:

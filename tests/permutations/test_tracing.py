@@ -25,6 +25,10 @@ def sample_arguments():
         (ops.randperm_batched_, (torch.zeros(2, 5, dtype=torch.int64), key, 7)),
         (ops.shuffle, (leaf, key, [1, 2], [0])),
         (ops.shuffle, (leaf, key, [1], [0], 2, True)),
+        (
+            ops.shuffle,
+            (torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), key, [1], [], 2),
+        ),
         (ops.shuffle_, (x, key, [1], [0])),
         (ops.shuffle_weights_, ([x, x[0].clone()], key, ["a", "b"], "kernel", "unit")),
         (ops.apply_permutation, (leaf, perm[:, :2], [1], [0])),
@@ -62,6 +66,38 @@ def test_compiled_with_dynamic_shapes_equals_eager(requires_grad):
         x = torch.randn(shape, requires_grad=requires_grad)
         with torch.compiler.set_stance("fail_on_recompile" if call else "default"):
             torch.testing.assert_close(compiled(x, 4 + call), everything(x, 4 + call))
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacfwd, torch.func.jacrev])
+def test_compiled_transforms_equal_eager(transform):
+    perm, x = torch.tensor([1, 2, 3, 0]), torch.randn(4)
+
+    def function(x):
+        return shuffle_(apply_permutation(x.sin(), perm, 0) * x, 0, seed=1)
+
+    torch.compiler.reset()
+    compiled = torch.compile(transform(function), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), torch.autograd.functional.jacobian(function, x))
+
+
+def test_compiled_pairs_see_the_writes_before_them():
+    square, perm = torch.randn(5, 5), torch.randperm(5)
+    expected = square[perm][:, perm]
+    both_ways = torch.compile(
+        lambda w: permute_copy_([w, w], [w, w], perm, [0, 1]), fullgraph=True, backend="aot_eager"
+    )
+    both_ways(square)
+    assert torch.equal(square, expected)
+
+
+def test_an_exported_write_has_a_gradient_that_its_example_did_not_need():
+    class Copying(torch.nn.Module):
+        def forward(self, x):
+            return permute_copy_(torch.empty_like(x), x, torch.tensor([1, 2, 3, 0]), 0) + x
+
+    x = torch.randn(4, requires_grad=True)
+    torch.export.export(Copying(), (x.detach(),)).module()(x).backward(torch.arange(4.0))
+    assert x.grad.tolist() == [3, 1, 3, 5]
 
 
 def test_two_draws_in_one_training_graph_differ():

@@ -36,6 +36,7 @@ def expected_shuffle(weight, name, mode, seed):
 
 @pytest.mark.parametrize("conv", ["kernel", "unit", "tensor", "rows", "columns"])
 @pytest.mark.parametrize("linear", ["unit", "tensor", "rows", "columns"])
+@pytest.mark.usefixtures("back_end")
 def test_each_mode_is_a_shuffle_seeded_by_the_name(conv, linear):
     net = make_net()
     before = copy.deepcopy(net.state_dict())
@@ -70,6 +71,7 @@ def test_select_overrides_the_default_choice():
 
 
 @pytest.mark.parametrize("tie", [lambda w: w, lambda w: nn.Parameter(w.data.T)])
+@pytest.mark.usefixtures("back_end")
 def test_tied_weights_are_shuffled_once_in_any_order(tie):
     net = nn.ModuleDict({"z": nn.Embedding(6, 6), "a": nn.Linear(6, 6)})
     net.a.weight = tie(net.z.weight)
@@ -82,6 +84,7 @@ def test_tied_weights_are_shuffled_once_in_any_order(tie):
     assert torch.equal(net.a.weight, original)
 
 
+@pytest.mark.usefixtures("back_end")
 def test_the_op_finds_ties_too():
     weight = torch.randn(6, 6)
     expected = expected_shuffle(weight, "a", "tensor", 3)
@@ -91,6 +94,7 @@ def test_the_op_finds_ties_too():
     assert torch.equal(weight, expected)
 
 
+@pytest.mark.usefixtures("back_end")
 def test_partly_shared_weights_are_restored():
     whole = torch.randn(10, 10)
     before, state = whole.clone(), {"top.weight": whole[:7], "all.weight": whole}
@@ -109,6 +113,7 @@ def test_partly_shared_weights_are_restored():
         ({"z.weight": nn.UninitializedParameter()}, {}, "z.weight is not initialised"),
         ({"model": {"z.weight": torch.eye(3)}}, {}, "'model' holds a nested state dict"),
         ({}, {"linear": "columns", "select": lambda _, t: t.ndim}, "bias .* no columns"),
+        ({"model": nn.Linear(2, 2)}, {}, "'model' holds a nested state dict or module"),
         ({}, {"linear": "kernel"}, "linear must be"),
         ({}, {"conv": "all"}, "conv must be"),
     ],
@@ -119,6 +124,11 @@ def test_nothing_is_written_unless_everything_can_be(extra, options, message):
     with pytest.raises(ValueError, match=message):
         shuffle_weights_(state | extra, **options)
     assert equal_states(state, before)
+
+
+def test_a_reshaped_tie_is_listed_once():
+    weight = torch.randn(2, 2, 3, 3)
+    assert shuffle_weights_({"a.weight": weight, "b.weight": weight.view(4, 9)}) == ["a.weight"]
 
 
 def test_a_state_dict_of_copies_is_refused():

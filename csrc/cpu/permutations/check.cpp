@@ -1,12 +1,14 @@
 // Checks that stored rows are permutations, or the starts of permutations.
+#include <bit>
+
 #include "cpu/permutations/kernels.h"
 #include "cpu/permutations/stored.h"
 
 namespace batchops::cpu {
 namespace {
 
-// For a few indices out of very many, and to name the fault that marking has found.
-void check_by_sorting(const IndexRows& perm, int64_t first_row, int64_t end_row, int64_t n) {
+// Slow, and only to name the fault that another check has found.
+void name_fault(const IndexRows& perm, int64_t first_row, int64_t end_row, int64_t n) {
   const Scratch<uint64_t> indices(perm.count);
   uint64_t *const begin = indices.data(), *const end = begin + perm.count;
   for (int64_t row = first_row; row < end_row; ++row) {
@@ -38,43 +40,73 @@ int64_t count_and_clear(uint8_t* flags, int64_t bytes) {
 }
 
 // Flags each index of a tile of rows, with no branch or dependent load, then counts the flags.
-// An index out of range lands in a spare slot, which is not counted.
 template <typename Index>
 void check_by_marking(const IndexRows& perm, int64_t begin, int64_t end, int64_t n) {
-  const int64_t pitch = n + 1, count = perm.count;
+  constexpr int64_t kCachedFlags = 16 << 10;
+  const int64_t count = perm.count, width = std::min(count, kIndicesPerTile);
   const int64_t tile_rows =
-      std::clamp<int64_t>(std::min(kIndicesPerTile / count, (16 << 10) / pitch), 1, end - begin);
-  const int64_t bytes = round_up(tile_rows * pitch, kVectorBytes);
-  const Scratch<uint8_t> flags(bytes);
-  std::memset(flags.data(), 0, bytes);
-  Index tile[kIndicesPerTile];
+      std::clamp<int64_t>(std::min(kIndicesPerTile / count, kCachedFlags / n), 1, end - begin);
+  // An index out of range goes to a spare flag, which is not counted.
+  const Index spare = round_up(tile_rows * n, kVectorBytes);
+  const Scratch<uint8_t> flags(spare + 1);
+  std::memset(flags.data(), 0, spare);
+  Index tile[kIndicesPerTile], row_starts[kIndicesPerTile];
+  for (int64_t row = 0; row < tile_rows; ++row)
+    std::fill_n(row_starts + row * width, width, row * n);
+
   for (int64_t row = begin; row < end; row += tile_rows) {
     const int64_t rows = std::min(tile_rows, end - row);
-    for (int64_t first = 0; first < count; first += kIndicesPerTile) {
-      const int64_t width = std::min(kIndicesPerTile, count - first);
-      read_rows(perm, {row, rows, first, width}, n, tile);
-      uint8_t* own = flags.data();
-      for (const Index* index = tile; index < tile + rows * width; index += width, own += pitch) {
-#pragma GCC unroll 4
-        for (int64_t i = 0; i < width; ++i) own[index[i]] = 1;
-        own[n] = 0;
-      }
+    for (int64_t first = 0; first < count; first += width) {
+      const RowSlice slice{row, rows, first, std::min(width, count - first)};
+      const int64_t size = rows * slice.count;
+      read_rows(perm, slice, n, tile);
+      for (int64_t i = 0; i < size; ++i)
+        tile[i] = tile[i] == Index(n) ? spare : tile[i] + row_starts[i];
+      uint8_t* const marks = flags.data();
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < size; ++i) marks[tile[i]] = 1;
     }
-    if (count_and_clear(flags.data(), bytes) != rows * count)
-      check_by_sorting(perm, row, row + rows, n);
+    if (count_and_clear(flags.data(), spare) != rows * count) name_fault(perm, row, row + rows, n);
   }
+}
+
+// For a few indices out of many: a hash table, sparse enough that probes rarely collide.
+template <typename Index>
+void check_by_hashing(const IndexRows& perm, int64_t begin, int64_t end, int64_t n) {
+  const int64_t count = perm.count,
+                tile_rows = std::clamp<int64_t>(kIndicesPerTile / count, 1, end - begin);
+  const int bits = std::bit_width(static_cast<uint64_t>(12 * count));
+  const uint64_t mask = (uint64_t{1} << bits) - 1;
+  const Scratch<Index> table(mask + 1), tile(tile_rows * count);
+  const Index empty = ~Index{0};
+  for (int64_t row = begin; row < end; ++row) {
+    const int64_t in_tile = (row - begin) % tile_rows;
+    if (in_tile == 0)
+      read_rows(perm, {row, std::min(tile_rows, end - row), 0, count}, n, tile.data());
+    std::fill_n(table.data(), mask + 1, empty);
+    for (const Index index : std::span(tile.data() + in_tile * count, count)) {
+      uint64_t slot = index * uint64_t{0x9E3779B97F4A7C15} >> (64 - bits);
+      while (table[slot] != empty && table[slot] != index) slot = (slot + 1) & mask;
+      if (table[slot] == index || index == Index(n)) return name_fault(perm, row, row + 1, n);
+      table[slot] = index;
+    }
+  }
+}
+
+template <typename Index>
+void check_rows(const IndexRows& perm, int64_t n) {
+  constexpr int64_t kMostFlagsPerIndex = 96;
+  const auto check =
+      n / kMostFlagsPerIndex > perm.count ? check_by_hashing<Index> : check_by_marking<Index>;
+  parallel_for(perm.rows, ceil_div(8192, perm.count),
+               [&](int64_t begin, int64_t end) { check(perm, begin, end, n); });
 }
 
 }  // namespace
 
 void check_permutations(const IndexRows& perm, int64_t n) {
   if (perm.count == 0) return;
-  constexpr int64_t kMostFlagsPerIndex = 512;
-  const auto check = n / kMostFlagsPerIndex > perm.count ? check_by_sorting
-                     : n <= kLongestNarrowRow            ? check_by_marking<uint32_t>
-                                                         : check_by_marking<uint64_t>;
-  parallel_for(perm.rows, ceil_div(8192, perm.count),
-               [&](int64_t begin, int64_t end) { check(perm, begin, end, n); });
+  n <= kLongestNarrowRow ? check_rows<uint32_t>(perm, n) : check_rows<uint64_t>(perm, n);
 }
 
 }  // namespace batchops::cpu

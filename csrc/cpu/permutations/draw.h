@@ -46,7 +46,7 @@ BATCHOPS_INLINE RowStream<Lanes> lane_streams(const Stream& stream, int64_t firs
                                               int64_t n) {
   const RowStream<uint32_t> first = stream.of_row(first_row, n);
   const bool one_key = stream.key_of_row(first_row) == stream.key_of_row(first_row + rows - 1);
-  if (one_key && first.row.low <= UINT32_MAX - Lanes::kSize) {
+  if (one_key && !stream.chosen_rows && first.row.low <= UINT32_MAX - Lanes::kSize) {
     return {{first.key.low, first.key.high},
             {Lanes::counting_from(first.row.low), first.row.high},
             first.length};

@@ -14,8 +14,6 @@ void shuffle(const PermutePlan& plan, const Stream& stream);
 // Permutes by stored indices, or by their inverse. Indices out of range are clamped.
 void permute(const PermutePlan& plan, const IndexRows& perm, bool inverse);
 
-void zero(char* data, int64_t bytes);
-
 // Throws unless each row holds distinct indices below `n`.
 void check_permutations(const IndexRows& perm, int64_t n);
 

@@ -168,9 +168,4 @@ void permute(const PermutePlan& plan, const IndexRows& perm, bool inverse) {
   run(plan, [&](RowSlice slice, auto* out) { read_rows(perm, slice, plan.n - 1, out); }, inverse);
 }
 
-void zero(char* data, int64_t bytes) {
-  parallel_for(bytes, /*grain=*/128 << 10,
-               [&](int64_t begin, int64_t end) { std::memset(data + begin, 0, end - begin); });
-}
-
 }  // namespace batchops::cpu

@@ -62,13 +62,51 @@ class RowWriter {
   SampleSorter<Index> sorter_;
 };
 
+// Short rows with `lengths`. Those of one length are drawn together, to fill the vector lanes.
+template <typename Out>
+void write_ragged_rows(const RandpermPlan& plan, int64_t begin, int64_t end) {
+  constexpr int64_t kRowsAtOnce = 4096;
+  const int64_t n = plan.n, k = plan.k, tile_rows = rows_per_tile(k);
+  const Scratch<uint32_t> tile(tile_rows * k + kIndexSlack);
+  SampleSorter<uint32_t> sorter;
+  int64_t by_length[kRowsAtOnce], ends[kLongestShortRow + 2];
+  Stream stream = plan.stream;
+  stream.chosen_rows = by_length;
+  Out* const out = static_cast<Out*>(plan.out);
+
+  for (int64_t first = begin; first < end; first += kRowsAtOnce) {
+    const int64_t last = std::min(first + kRowsAtOnce, end);
+    std::fill_n(ends, n + 2, 0);
+    for (int64_t row = first; row < last; ++row) ++ends[plan.lengths[row] + 1];
+    std::partial_sum(ends, ends + n + 1, ends);
+    for (int64_t row = first; row < last; ++row) by_length[ends[plan.lengths[row]]++] = row;
+
+    for (int64_t length = 0, done = 0; length <= n; ++length) {
+      const int64_t drawn = std::min(k, length);
+      while (done < ends[length]) {
+        const int64_t rows = std::min(tile_rows, ends[length] - done);
+        if (drawn > 0) draw_short_rows(stream, length, {done, rows, 0, drawn}, tile.data());
+        for (int64_t i = 0; i < rows; ++i, ++done) {
+          uint32_t* const entries = tile.data() + i * drawn;
+          if (plan.sort && drawn > 0) sorter.sort(entries, drawn, length);
+          Out* const row = out + by_length[done] * k;
+          std::iota(std::copy_n(entries, drawn, row), row + k, Out(drawn));
+        }
+      }
+    }
+  }
+}
+
 template <typename Index>
 void write_rows(const RandpermPlan& plan) {
   const int64_t k = plan.k;
   if (k <= kLongestShortRow || plan.sort) {
     // A row has a fixed cost of about eight entries.
     parallel_for(plan.rows, ceil_div(kEntriesPerThread, k + 8), [&](int64_t begin, int64_t end) {
-      RowWriter<Index>(plan).write({begin, end - begin, 0, k});
+      if (!plan.lengths || plan.n > kLongestShortRow)
+        return RowWriter<Index>(plan).write({begin, end - begin, 0, k});
+      visit_integer_type(plan.type,
+                         [&]<typename Out>(Out) { write_ragged_rows<Out>(plan, begin, end); });
     });
     return;
   }

@@ -85,7 +85,7 @@ Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads)
   schedule.tile_groups = std::max(rows_per_tile(plan.k), std::min<int64_t>(interleaved, 16));
   if (side_by_side) {
     schedule.stage = {side_by_side, cell_bytes, kSquareRowBytes, plan.n * kSquareRowBytes};
-  } else if (plan.in_place || (interleaved > 1 && !scatter && plan.k == plan.n)) {
+  } else if (plan.in_place || (interleaved > 1 && !scatter && plan.k == plan.n && plan.n > 64)) {
     // An odd number of cache lines apart, so that interleaved lines use different cache sets.
     const int64_t step = interleaved > 1 && line_bytes >= 512
                              ? round_up(line_bytes, kCacheLineBytes) | kCacheLineBytes

@@ -46,13 +46,8 @@ void draw_partners_of_row(RowStream<uint32_t> stream, uint32_t n, uint32_t steps
       const auto blocks = stream_block(in_every_lane, Blocks::counting_from(position / 4));
       for (int i = 0; i < 4; ++i) blocks.word[i].write(words[i]);
     }
-    uint32_t word = words[position % 4][position / 4 % Blocks::kSize];
-    word = unbiased_word(stream, position, word, outcomes);
-    for (uint32_t step = first; step < end; ++step) {
-      const SwapDraw<uint32_t> draw = draw_swap(word, n, step);
-      partners[step] = draw.partner;
-      word = draw.rest;
-    }
+    const uint32_t word = words[position % 4][position / 4 % Blocks::kSize];
+    draw_partners(unbiased_word(stream, position, word, outcomes), n, first, end, partners);
   });
 }
 
@@ -113,24 +108,11 @@ void unswap_in_lanes(Column* columns, uint32_t n) {
   }
 }
 
-void swap_row(uint32_t* row, uint32_t n, uint32_t steps) {
+void swap_or_unswap(uint32_t* row, uint32_t n, uint32_t steps, bool inverse) {
+  if (inverse) return unswap_row(row, n);
   uint32_t unplaced[kLongestShortRow];
   std::memcpy(unplaced, kIdentity.data(), n * sizeof(uint32_t));
-#pragma GCC unroll 4
-  for (uint64_t step = 0; step < steps; ++step) {
-    const uint32_t partner = row[step];
-    row[step] = unplaced[partner];
-    unplaced[partner] = unplaced[step];
-  }
-}
-
-void unswap_row(uint32_t* row, uint32_t n) {
-#pragma GCC unroll 4
-  for (int64_t step = int64_t{n} - 1; step >= 0; --step) {
-    const uint32_t partner = row[step];
-    row[step] = row[partner];
-    row[partner] = step;
-  }
+  swap_row(row, unplaced, steps);
 }
 
 BATCHOPS_INLINE void store_widened(uint32_t* to, Vec<uint16_t, 8> entries) {
@@ -163,7 +145,7 @@ void draw_row(const Stream& stream, int64_t row, uint32_t n, RowSlice slice, uin
   uint32_t entries[kLongestShortRow];
   const uint32_t steps = stream.inverse ? n : slice.first + slice.count;
   draw_partners_of_row(stream.of_row(row, n), n, steps, entries);
-  stream.inverse ? unswap_row(entries, n) : swap_row(entries, n, steps);
+  swap_or_unswap(entries, n, steps, stream.inverse);
   std::memcpy(out, entries + slice.first, slice.count * sizeof(uint32_t));
 }
 
@@ -177,7 +159,7 @@ void draw_batch(const Stream& stream, int64_t first_row, int rows, uint32_t n, u
   transpose(columns, rows, count, out);
   if (in_lanes) return;
   for (int row = 0; row < rows; ++row, out += count) {
-    stream.inverse ? unswap_row(out, n) : swap_row(out, n, count);
+    swap_or_unswap(out, n, count, stream.inverse);
   }
 }
 

@@ -3,30 +3,13 @@
 #include <memory>
 
 #include "ops/derivatives/operands.h"
+#include "ops/text.h"
 #include "plan/derivatives/cache.h"
 
 namespace batchops::derivatives {
 namespace {
 
 using Tensors = std::vector<Tensor>;
-
-// Owns a `str` argument. Asking for a std::string instead leaks a copy on every call, in the
-// headers of torch 2.13.
-class Text {
- public:
-  explicit Text(StringHandle handle) : handle_(handle, torch_delete_string) {}
-
-  std::string_view view() const {
-    const char* data;
-    size_t length;
-    TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle_.get(), &data));
-    TORCH_ERROR_CODE_CHECK(torch_string_length(handle_.get(), &length));
-    return {data, length};
-  }
-
- private:
-  std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle_;
-};
 
 // The arguments that all three ops take, checked against each other.
 class Call {

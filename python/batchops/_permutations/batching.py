@@ -34,25 +34,11 @@ def _randperm_batched(
     return ops.randperm_batched(keys, [size, *batch], n, k, dtype, lengths, *rest), 0
 
 
-def _register_permuting(op: Any) -> None:
-    """For an op of (x, order, dim, per, ...), where `order` is a key or a perm."""
-
-    @register_vmap(op)
-    def rule(
-        info: Any,
-        mapped: Mapped,
-        x: Tensor,
-        order: Tensor,
-        dim: list[int],
-        per: list[int],
-        *rest: Any,
-    ) -> tuple[Tensor, int]:
-        x = _in_front(x, mapped[0], info.batch_size)
-        dim, per = ([each + (each >= 0) for each in dims] for dims in (dim, per))
-        if mapped[1] is not None:
-            order, per = order.movedim(mapped[1], 0), [0, *per]
-        return op(x, order, dim, per, *rest), 0
-
-
-_register_permuting(ops.shuffle.default)
-_register_permuting(ops.apply_permutation.default)
+def with_mapped_dim(
+    size: int, mapped: Mapped, x: Tensor, order: Tensor, dim: list[int], per: list[int]
+) -> tuple[Tensor, Tensor, list[int], list[int]]:
+    """The arguments of shuffle or apply_permutation, whose `order` is a key or a perm."""
+    dim, per = ([each + (each >= 0) for each in dims] for dims in (dim, per))
+    if mapped[1] is not None:
+        order, per = order.movedim(mapped[1], 0), [0, *per]
+    return _in_front(x, mapped[0], size), order, dim, per

@@ -27,6 +27,9 @@ def _resized(x: Tensor, dim: list[int], length: int) -> Tensor:
     shape = list(x.shape)
     if len(dim) == 1:
         shape[dim[0]] = length
+    if x.ndim in (4, 5) and x.shape[1] > 1 and x.stride(1) == 1 and x.stride(-1) > 1:
+        layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
     return x.new_empty(shape)
 
 

@@ -1,6 +1,7 @@
 """Derivatives of shuffle and apply_permutation. Both are linear, and each one's transpose is
 another permutation, so every order of derivative is the same kernel again."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from batchops._native import ops
-from batchops._permutations.dims import length_along
+from batchops._permutations.batching import Mapped, with_mapped_dim
 
 _shuffle, _apply = ops.shuffle.default, ops.apply_permutation.default
 
@@ -21,25 +23,34 @@ def is_transformed() -> bool:
 
 
 def shuffle(
-    x: Tensor, key: Tensor, dim: list[int], per: list[int], k: int | None, inverse: bool
+    x: Tensor,
+    key: Tensor,
+    dim: list[int],
+    per: list[int],
+    k: int | None = None,
+    inverse: bool = False,
 ) -> Tensor:
-    return _call(_shuffle, x, key, (dim, per, k, inverse))
+    return _call(_shuffle, x, key, dim, per, k, inverse)
 
 
 def apply_permutation(
-    x: Tensor, perm: Tensor, dim: list[int], per: list[int], inverse: bool, n: int | None = None
+    x: Tensor,
+    perm: Tensor,
+    dim: list[int],
+    per: list[int],
+    inverse: bool = False,
+    n: int | None = None,
 ) -> Tensor:
-    return _call(_apply, x, perm, (dim, per, inverse, n))
+    return _call(_apply, x, perm, dim, per, inverse, n)
 
 
-def _call(op: Callable[..., Tensor], x: Tensor, order: Tensor, options: tuple[Any, ...]) -> Tensor:
-    """The cheapest way to call `op` that keeps every derivative in use right."""
-    if torch.compiler.is_compiling():
+def _call(op: Callable[..., Tensor], x: Tensor, order: Tensor, *options: Any) -> Tensor:
+    if is_dynamo_compiling():
         return op(x, order, *options)
-    if x.requires_grad or is_transformed():
-        permuted: Tensor = _Permute.apply(x, order, _Call(op, options, length_along(x, options[0])))
+    if (x.requires_grad and torch.is_grad_enabled()) or is_transformed():
+        permuted: Tensor = _Permute.apply(x, order, _Call(op, options, x.shape))
         return permuted
-    with torch._C._AutoDispatchBelowAutograd():  # skips a round trip through Python
+    with torch._C._AutoDispatchBelowAutograd():
         return op(x, order, *options)
 
 
@@ -49,10 +60,10 @@ class _Call:
 
     op: Callable[..., Tensor]
     options: tuple[Any, ...]
-    source_length: int
+    source_shape: torch.Size
 
     def transposed(self, grad: Tensor, order: Tensor) -> Tensor:
-        n = self.source_length
+        n = math.prod(self.source_shape[each] for each in self.options[0])
         if self.op is _apply:
             dim, per, inverse, _ = self.options
             return apply_permutation(grad, order, dim, per, not inverse, None if inverse else n)
@@ -65,10 +76,6 @@ class _Call:
 
 
 class _Permute(torch.autograd.Function):
-    """Unlike the formula registered below, this serves forward mode and torch.func."""
-
-    generate_vmap_rule = True
-
     @staticmethod
     def forward(x: Tensor, order: Tensor, call: _Call) -> Tensor:
         with torch._C._AutoDispatchBelowAutograd():
@@ -87,20 +94,21 @@ class _Permute(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         (order,) = ctx.saved_tensors
-        return _call(ctx.call.op, tangent, order, ctx.call.options)
+        return _call(ctx.call.op, tangent, order, *ctx.call.options)
+
+    @staticmethod
+    def vmap(
+        info: Any, mapped: Mapped, x: Tensor, order: Tensor, call: _Call
+    ) -> tuple[Tensor, int]:
+        dim, per, *rest = call.options
+        return _call(
+            call.op, *with_mapped_dim(info.batch_size, mapped, x, order, dim, per), *rest
+        ), 0
 
 
-def _register_formula(op: Any) -> None:
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, order, *options = inputs
-        ctx.call = _Call(op, tuple(options), length_along(x, options[0]))
-        ctx.save_for_backward(order)
-
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.call.transposed(grad, *ctx.saved_tensors), None, None, None, None, None
-
-    torch.library.register_autograd(op, backward, setup_context=save)
-
-
-_register_formula(_shuffle)
-_register_formula(_apply)
+# Traced graphs and direct calls reach the same functions through the dispatcher. The second key is
+# entered before any torch.func transform, where an autograd.Function can serve them all.
+_library = torch.library.Library("batchops", "IMPL")
+for _key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
+    _library.impl("shuffle", shuffle, _key)
+    _library.impl("apply_permutation", apply_permutation, _key)

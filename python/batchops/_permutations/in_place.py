@@ -1,28 +1,106 @@
-"""How in-place permutations meet autograd. The ops themselves record nothing."""
+"""How in-place permutations meet autograd.
+
+A parameter, or a view of one, is overwritten as torch.nn.init does, with no record. Any other
+write that a derivative depends on becomes a new tensor and a `copy_`, which autograd records.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from batchops._permutations.gradients import is_transformed
+from batchops import _C
+from batchops._native import ops
+from batchops._permutations import gradients
 
-_library = torch.library.Library("batchops", "IMPL")
-
-# torch's autograd fallback would hide the version counter from these ops, which raise it.
-for _op in ("randperm_batched_", "permute_copy_", "shuffle_", "shuffle_weights_"):
-    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
-
-# A shuffle commutes with lazy conjugation and negation.
-for _op in ("shuffle_", "shuffle_weights_"):
-    _library.impl(_op, torch.library.fallthrough_kernel, "Conjugate")
-    _library.impl(_op, torch.library.fallthrough_kernel, "Negative")
+_shuffle, _permute_copy = ops.shuffle_.default, ops.permute_copy_.default
 
 
-def needs_recording(dst: Tensor, src: Tensor) -> bool:
-    """Whether writing values of `src` into `dst` has to go through autograd.
+def shuffle_(x: Tensor, key: Tensor, dim: list[int], per: list[int], inverse: bool = False) -> None:
+    if _needs_recording(x, x):
+        _require_writable(x, "x")
+        x.copy_(gradients.shuffle(x, key, dim, per, None, inverse))
+    else:
+        _write(_shuffle, _detached(x), key, dim, per, inverse)
 
-    A parameter, or a view of one, is overwritten as torch.nn.init does, with no record.
-    """
-    if is_transformed():
+
+def shuffle_weights_(weights: list[Tensor], key: Tensor, names: list[str], *options: Any) -> None:
+    for name, weight in zip(names, weights, strict=False):
+        if weight.requires_grad and _needs_recording(weight, weight):
+            raise ValueError(f"{name} is computed from other tensors; shuffle those instead")
+    _write(
+        ops.shuffle_weights_.default, [_detached(each) for each in weights], key, names, *options
+    )
+
+
+def permute_copy_(
+    dst: list[Tensor],
+    src: list[Tensor],
+    perm: Tensor,
+    dim: list[int],
+    per: list[int],
+    dim_counts: Sequence[int] = (),
+    inverse: bool = False,
+    check: bool = True,
+) -> None:
+    if len(dst) > 1 and is_compiling():
+        # A traced op reads all its sources first, so later pairs would miss earlier writes.
+        for target, source, dims, pers in _pairs(dst, src, dim, per, dim_counts):
+            permute_copy_([target], [source], perm, dims, pers, (), inverse, check)
+    elif any(map(_needs_recording, dst, src)) or any(map(_has_lazy_sign, dst)):
+        _copy_through_torch(list(_pairs(dst, src, dim, per, dim_counts)), perm, inverse)
+    else:
+        targets = [_detached(each) for each in dst]
+        _write(_permute_copy, targets, src, perm, dim, per, dim_counts, inverse, check)
+
+
+Pair = tuple[Tensor, Tensor, list[int], list[int]]
+
+
+def _pairs(
+    dst: list[Tensor], src: list[Tensor], dim: list[int], per: list[int], dim_counts: Sequence[int]
+) -> Iterator[Pair]:
+    dims, pers = iter(dim), iter(per)
+    counts = dim_counts or [len(dim) // len(dst)] * len(dst)
+    for target, source, count in zip(dst, src, counts, strict=True):
+        yield target, source, list(islice(dims, count)), list(islice(pers, len(per) // len(dst)))
+
+
+def _copy_through_torch(pairs: list[Pair], perm: Tensor, inverse: bool) -> None:
+    perm = perm.clone()  # it may be one of the targets
+
+    def permuted(target: Tensor, source: Tensor, dim: list[int], per: list[int]) -> Tensor:
+        _require_writable(target, "dst")
+        result = gradients.apply_permutation(source, perm, dim, per, inverse)
+        if (target.shape, target.device) != (result.shape, result.device):
+            raise ValueError(
+                f"dst must have shape {list(result.shape)} and be on {result.device}, "
+                f"but has {list(target.shape)} and is on {target.device}"
+            )
+        return result.to(target.dtype)
+
+    for pair in pairs[1:]:  # a trial, to find any fault before the first write
+        permuted(*pair)
+    for pair in pairs:
+        target, result = pair[0], permuted(*pair)
+        if _needs_recording(target, result):
+            target.copy_(result)
+        else:
+            target.detach().copy_(result.detach())
+
+
+def _write(op: Callable[..., None], *arguments: Any) -> None:
+    if is_dynamo_compiling():
+        return op(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
+def _needs_recording(dst: Tensor, src: Tensor) -> bool:
+    if gradients.is_transformed():
         return True
     if not (torch.is_grad_enabled() and (dst.requires_grad or src.requires_grad)):
         return False
@@ -30,10 +108,36 @@ def needs_recording(dst: Tensor, src: Tensor) -> bool:
     return not (owner.is_leaf and dst.requires_grad)
 
 
-def unrecorded(tensor: Tensor) -> Tensor:
+def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def has_lazy_sign(tensor: Tensor) -> bool:
+def _has_lazy_sign(tensor: Tensor) -> bool:
     """Whether it is a conjugated or negated view, which torch cannot pass in a list to write to."""
-    return not torch.compiler.is_compiling() and (tensor.is_conj() or tensor.is_neg())
+    return not is_dynamo_compiling() and (tensor.is_conj() or tensor.is_neg())
+
+
+def _require_writable(tensor: Tensor, name: str) -> None:
+    if is_compiling():
+        return
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} cannot be written: it was made under inference_mode")
+    if tensor.layout == torch.strided and _C.may_overlap_itself(tensor.shape, tensor.stride()):
+        raise ValueError(f"{name} cannot be written: its elements overlap in memory")
+
+
+# Traced graphs and direct calls reach the same functions through the dispatcher.
+_library = torch.library.Library("batchops", "IMPL")
+for _key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
+    _library.impl("shuffle_", shuffle_, _key)
+    _library.impl("permute_copy_", permute_copy_, _key)
+_library.impl("shuffle_weights_", shuffle_weights_, "Autograd")
+
+# Indices have no gradient, and torch's fallback would hide the version counter from the op.
+for _op in ("randperm_batched", "randperm_batched_"):
+    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
+
+# A shuffle commutes with lazy conjugation and negation.
+for _op in ("shuffle_", "shuffle_weights_"):
+    _library.impl(_op, torch.library.fallthrough_kernel, "Conjugate")
+    _library.impl(_op, torch.library.fallthrough_kernel, "Negative")

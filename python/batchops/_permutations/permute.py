@@ -13,21 +13,17 @@ from batchops._arguments import (
     as_writable_tensor,
     is_sequence,
 )
-from batchops._native import ops
-from batchops._permutations import gradients
+from batchops._permutations import gradients, in_place
 from batchops._permutations.dims import merge_dims_to_keep, read_dims
-from batchops._permutations.in_place import has_lazy_sign, needs_recording, unrecorded
 
 Per = Ints | Literal["all"] | None
 Written = TypeVar("Written", bound=TensorLike | Sequence[TensorLike])
-
-_permute_copy = ops.permute_copy_.default
 
 
 def apply_permutation(
     x: TensorLike, perm: TensorLike, dim: Ints, *, per: Per = None, inverse: bool = False
 ) -> Tensor:
-    """A new, contiguous tensor with `result[i] = x[perm[i]]` along `dim`.
+    """A new tensor with `result[i] = x[perm[i]]` along `dim`.
 
     Args:
         x: The tensor to read. The result is differentiable in it.
@@ -65,29 +61,15 @@ def permute_copy_(
     """
     pairs = _read_pairs(dst, src, dim)
     perm = as_indices(perm, "perm", pairs[0][0].device if pairs else None)
-    targets, sources, dims, pers = [], [], [], []
-    is_direct = True
+    targets, sources, dims, pers, dim_counts = [], [], [], [], []
     for target, source, each_dim in pairs:
         source, own_dims, own_pers = _read_source(source, perm, each_dim, per)
         targets.append(target)
         sources.append(source)
-        dims.append(own_dims)
-        pers.append(own_pers)
-        is_direct = is_direct and not has_lazy_sign(target) and not needs_recording(target, source)
-
-    if not is_direct:
-        _copy_through_torch(targets, sources, perm, dims, pers, inverse)
-    else:
-        _permute_copy(
-            [unrecorded(target) for target in targets],
-            sources,
-            perm,
-            [each for own in dims for each in own],
-            [each for own in pers for each in own],
-            [len(own) for own in dims],
-            inverse,
-            check,
-        )
+        dims += own_dims
+        pers += own_pers
+        dim_counts.append(len(own_dims))
+    in_place.permute_copy_(targets, sources, perm, dims, pers, dim_counts, inverse, check)
     return dst
 
 
@@ -102,7 +84,7 @@ def _read_source(
 def _read_pairs(dst: Any, src: Any, dim: Any) -> list[tuple[Tensor, Tensor, Any]]:
     if not isinstance(dst, (list, tuple)):
         target = as_writable_tensor(dst, "dst")
-        return [(target, as_tensor(src, "src", target.device), dim)]
+        return [(target, _as_source(src, "src", target), dim)]
     if not isinstance(src, (list, tuple)) or len(src) != len(dst):
         raise ValueError(f"dst is a list of {len(dst)}, so src must be a list of {len(dst)} too")
     dims = dim if is_sequence(dim) else [dim] * len(dst)
@@ -110,35 +92,12 @@ def _read_pairs(dst: Any, src: Any, dim: Any) -> list[tuple[Tensor, Tensor, Any]
         raise ValueError(f"dim has {len(dims)} items for {len(dst)} tensors")
     targets = [as_writable_tensor(target, f"dst[{i}]") for i, target in enumerate(dst)]
     return [
-        (target, as_tensor(src[i], f"src[{i}]", target.device), dims[i])
+        (target, _as_source(src[i], f"src[{i}]", target), dims[i])
         for i, target in enumerate(targets)
     ]
 
 
-def _copy_through_torch(
-    targets: list[Tensor],
-    sources: list[Tensor],
-    perm: Tensor,
-    dims: list[list[int]],
-    pers: list[list[int]],
-    inverse: bool,
-) -> None:
-    perm = perm.clone()  # it may be one of the targets
-
-    def permuted(i: int) -> Tensor:
-        return gradients.apply_permutation(sources[i], perm, dims[i], pers[i], inverse)
-
-    # A trial of every pair finds any fault before the first write.
-    for i, target in enumerate(targets):
-        result = permuted(i)
-        if (target.shape, target.device) != (result.shape, result.device):
-            raise ValueError(
-                f"dst must have shape {list(result.shape)} and be on {result.device}, "
-                f"but has {list(target.shape)} and is on {target.device}"
-            )
-    for i, target in enumerate(targets):
-        result = result if len(targets) == 1 else permuted(i)
-        if needs_recording(target, result):
-            target.copy_(result)
-        else:
-            target.detach().copy_(result.detach())
+def _as_source(src: Any, name: str, target: Tensor) -> Tensor:
+    # Python numbers have no dtype of their own, and torch's default would round them.
+    dtype = target.dtype if isinstance(src, (list, tuple)) else None
+    return as_tensor(src, name, target.device, dtype)

@@ -79,13 +79,15 @@ def randperm_batched(  # type: ignore[misc]
         lengths = as_indices(lengths, "lengths", device)
     key = draw_key(generator, seed, device)
 
+    inverse = None
+    if return_inverse:  # first, because `out` may overwrite `lengths`
+        inverse = _randperm(key, shape, n, None, dtype, lengths, row_offset, False, True)
     if out is None:
         perm = _randperm(key, shape, n, k, dtype, lengths, row_offset, sort)
     else:
         ops.randperm_batched_(perm := out, key, n, lengths, row_offset, sort)
-    if not return_inverse:
+    if inverse is None:
         return perm
-    inverse = _randperm(key, shape, n, None, dtype, lengths, row_offset, False, True)
     if sort:  # the kept indices have new positions
         positions = torch.arange(perm.shape[-1], device=perm.device).expand_as(perm)
         inverse = inverse.long().scatter(-1, perm.long(), positions).to(dtype)

@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from batchops._arguments import Ints, TensorLike, as_int, as_tensor, as_writable_tensor
-from batchops._native import ops
-from batchops._permutations import gradients
+from batchops._permutations import gradients, in_place
 from batchops._permutations.dims import merge_dims_to_keep, read_dims
-from batchops._permutations.in_place import needs_recording, unrecorded
 from batchops._random import draw_key
 
 Written = TypeVar("Written", bound=TensorLike)
-
-_shuffle_in_place = ops.shuffle_.default
 
 
 def shuffle(
@@ -27,7 +23,7 @@ def shuffle(
     generator: torch.Generator | None = None,
     seed: int | None = None,
 ) -> Tensor:
-    """A new, contiguous tensor with the entries of `x` along `dim` in random order.
+    """A new tensor with the entries of `x` along `dim` in random order.
 
     Args:
         x: The tensor to read. The result is differentiable in it.
@@ -61,8 +57,5 @@ def shuffle_(
     tensor = as_writable_tensor(x, "x")
     dims, pers = read_dims(tensor, dim, per)
     key = draw_key(generator, seed, tensor.device)
-    if needs_recording(tensor, tensor):
-        tensor.copy_(gradients.shuffle(tensor, key, dims, pers, None, inverse))
-    else:
-        _shuffle_in_place(unrecorded(tensor), key, dims, pers, inverse)
+    in_place.shuffle_(tensor, key, dims, pers, inverse)
     return x

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from batchops._arguments import as_writable_tensor
-from batchops._native import ops
-from batchops._permutations.in_place import needs_recording, unrecorded
+from batchops._permutations import in_place
 from batchops._random import draw_key
 
 LinearMode = Literal["unit", "tensor", "rows", "columns"]
@@ -49,9 +48,9 @@ def shuffle_weights_(
         ties.setdefault(_memory_of(weight), []).append(name)
     # Sorted names make the result independent of the order of a saved state dict.
     names = sorted([min(tied) for tied in ties.values()])
-    weights = [unrecorded(chosen[name]) for name in names]
+    weights = [chosen[name] for name in names]
     key = draw_key(generator, seed, weights[0].device if weights else "cpu")
-    ops.shuffle_weights_(weights, key, names, conv, linear, inverse)
+    in_place.shuffle_weights_(weights, key, names, conv, linear, inverse)
     return [tied[0] for tied in ties.values()]
 
 
@@ -73,15 +72,16 @@ def _choose(model: Any, select: Callable[[str, Tensor], bool] | None) -> dict[st
         if not isinstance(name, str):
             raise TypeError(f"the keys of a state dict must be strings, but one is {name!r}")
         if isinstance(value, (Tensor, np.ndarray)) and (select or _is_weight)(name, value):  # type: ignore[arg-type]
-            chosen[name] = weight = as_writable_tensor(value, name)
-            if weight.grad_fn is not None and needs_recording(weight, weight):
-                raise ValueError(f"{name} is computed from other tensors; shuffle those instead")
+            chosen[name] = as_writable_tensor(value, name)
+        elif isinstance(value, tuple) and any(getattr(each, "is_quantized", 0) for each in value):
+            if select is None:
+                raise ValueError(f"{name} holds quantized weights, which cannot be shuffled")
         elif (
-            isinstance(value, Mapping)
+            isinstance(value, (Mapping, nn.Module))
             and not isinstance(model, nn.Module)
             and _choose(value, select)
         ):
-            raise ValueError(f"{name!r} holds a nested state dict; pass that one instead")
+            raise ValueError(f"{name!r} holds a nested state dict or module; pass that one instead")
     if isinstance(model, nn.Module):
         _require_live(model, chosen)
     return chosen
@@ -103,5 +103,7 @@ def _memory_of(tensor: Tensor) -> Hashable:
     has_address = tensor.layout == torch.strided and not tensor.is_meta and tensor.numel() > 0
     if torch.compiler.is_compiling() or not has_address:  # the op finds ties again when it runs
         return id(tensor)
-    axes = sorted(axis for axis in zip(tensor.shape, tensor.stride(), strict=True) if axis[0] > 1)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tuple(axes)
+    span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    # On MPS, data_ptr() is an offset added to a handle, so equal values need not be one place.
+    buffer = tensor.untyped_storage().data_ptr() if tensor.is_mps else None
+    return tensor.device, buffer, tensor.data_ptr(), span, tensor.numel()
