@@ -4,11 +4,10 @@ VENV ?= .venv
 TORCH ?= torch>=2.11
 
 BIN := $(abspath $(VENV))/bin
-export PATH := $(BIN):$(PATH)
 NATIVE := $(shell find csrc cuda metal -type f)
 FORMATTED := $(NATIVE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow bench lint format clean
+.PHONY: demo test test-slow gpu-check bench lint format clean
 
 demo: $(VENV)/with-test
 	$(BIN)/python -m batchops demo
@@ -21,6 +20,10 @@ test-slow: $(VENV)/with-test
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m pytest bench $(BENCH)
+
+# Uses the Python that is active, and no network.
+gpu-check:
+	PYTHON=$(PYTHON) tests/gpu/check.sh
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check
@@ -44,5 +47,5 @@ $(VENV)/tools:
 # An editable install with one extra. Only what has changed is compiled again.
 $(VENV)/with-%: $(VENV)/tools setup.py pyproject.toml $(NATIVE)
 	@echo "Installing batchops; compiling the kernels takes a few minutes the first time."
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]'
+	PATH="$(BIN):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]'
 	@touch $@

@@ -1,4 +1,4 @@
-"""Each permutation op beside the fastest forms in torch, NumPy and Numba."""
+"""Each permutation op on the CPU, beside the fastest forms in torch, NumPy and Numba."""
 
 import functools
 
@@ -198,7 +198,8 @@ def contenders_of(work, shape):
         for contender in work(*shape)
     ],
 )
-def test_beside_peers(benchmark, work, shape, contender):
+@pytest.mark.only_on("cpu")
+def test_beside_peers(benchmark, device, work, shape, contender):
     benchmark.group = label(work, shape)
     call = contenders_of(work, shape)[contender]
     call()
@@ -221,7 +222,8 @@ def test_beside_peers(benchmark, work, shape, contender):
         ]
     ],
 )
-def test_ten_times_the_size(benchmark, work, shape, grown, contender):
+@pytest.mark.only_on("cpu")
+def test_ten_times_the_size(benchmark, device, work, shape, grown, contender):
     benchmark.group = f"growth of {label(work, shape)}"
     scale = 1 if contender == "batchops" else 10
     benchmark(

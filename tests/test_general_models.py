@@ -154,7 +154,7 @@ def test_inside_torch_func(middle):
     )
 
     def loss(weights):
-        swapped = lambda t: torch.func.functional_call(model, weights, t)  # noqa: E731
+        swapped = lambda t: torch.func.functional_call(model, weights, t)
         return batchops.jacobian(swapped, x[0]).square().sum()
 
     weights = dict(model.named_parameters())

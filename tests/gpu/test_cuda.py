@@ -74,7 +74,7 @@ def test_mixed_devices_are_refused(cuda):
 
 
 FAULTS = {
-    "perm repeats an index": "batchops.apply_permutation(torch.ones(3), torch.tensor([0, 0, 1]), 0)",
+    "perm repeats an index": "batchops.invert_permutation(torch.tensor([0, 0, 1]))",
     "lengths must be between": "batchops.randperm_batched(1, 3, lengths=torch.tensor([4]))",
 }
 

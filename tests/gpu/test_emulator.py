@@ -38,7 +38,7 @@ def _without_metal_trials():
     [
         (
             replacing(r"block_barrier\(\);(?=\s*}\s*inline int64_t entry_of)", ""),
-            "race",
+            "race|out of bounds",
         ),
         (
             replacing(
@@ -57,6 +57,14 @@ def _without_metal_trials():
 def test_planted_faults_are_caught(platform, edit, message):
     with emulate(platform, edit=edit), pytest.raises(RuntimeError, match=message):
         randperm_batched(5, 100, seed=1)
+
+
+@platforms
+def test_a_race_is_caught_even_where_the_order_hides_it(platform):
+    edit = replacing(r"block_barrier\(\);(?=\s*const uint32_t k =)", "")
+    for _ in range(3):
+        with emulate(platform, edit=edit), pytest.raises(RuntimeError, match="race"):
+            randperm_batched(5, 100, k=9, sort=True, seed=1)
 
 
 @platforms

@@ -1,12 +1,17 @@
-"""Describes the build, and compares every op with plain torch."""
+"""Describes the build, and compares every op on each device with plain torch on the CPU."""
 
+import copy
+import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 import batchops
+from batchops._gpu import BACK_ENDS
 from batchops._native import ISA
+
+Comparisons = Iterator[tuple[str, Tensor, Tensor]]  # what is tested, our result, the reference
 
 # Row 0 of seed 0, for a short and a long row. Every machine must draw these.
 _KNOWN_STARTS = {9: [7, 4, 0, 6, 1, 2], 1025: [291, 158, 183, 140, 719, 331]}
@@ -14,8 +19,8 @@ _KNOWN_STARTS = {9: [7, 4, 0, 6, 1, 2], 1025: [291, 158, 183, 140, 719, 331]}
 
 def describe_build() -> str:
     return (
-        f"batchops {batchops.__version__}, torch {torch.__version__}, back ends: cpu "
-        f"({ISA}, {torch.get_num_threads()} threads)"
+        f"batchops {batchops.__version__}, torch {torch.__version__}, {ISA} kernels on "
+        f"{torch.get_num_threads()} threads, back ends: {', '.join(BACK_ENDS)}"
     )
 
 
@@ -25,41 +30,61 @@ def report_verdict(claim: str, holds: bool) -> bool:
 
 
 def check() -> bool:
-    """Print the build and test every op."""
+    """Print the build and test every op on each device present."""
     torch.manual_seed(0)
     print(describe_build())
-    verdicts = [
-        report_verdict(name, torch.equal(got, expected)) for name, got, expected in _permutations()
-    ]
-    verdicts += [
-        report_verdict(name, torch.allclose(got, expected, rtol=1e-4, atol=1e-5))
-        for name, got, expected in _derivatives()
-    ]
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus += ["mps"] * torch.backends.mps.is_available()
+    return all([_check_device(device) for device in ["cpu", *gpus]])
+
+
+def _check_device(device: str) -> bool:
+    print(f"\n{device}")
+    verdicts = []
+    try:
+        with warnings.catch_warnings():
+            # A Metal op that falls back gives right answers, but is a failure here.
+            warnings.filterwarnings("error", "batchops will run")
+            for name, got, expected in _permutations(device):
+                verdicts.append(report_verdict(name, torch.equal(got.cpu(), expected)))
+            for name, got, expected in _derivatives(device):
+                verdicts.append(
+                    report_verdict(name, torch.allclose(got.cpu(), expected, 1e-4, 1e-5))
+                )
+    except (RuntimeError, UserWarning) as error:
+        return report_verdict(str(error), False)
     return all(verdicts)
 
 
-def _permutations() -> Iterator[tuple[str, Tensor, Tensor]]:
+def _permutations(device: str) -> Comparisons:
     for n, start in _KNOWN_STARTS.items():
-        x, perm = torch.randn(70, n), batchops.randperm_batched(70, n, seed=0)
-        gathered, restored = x.gather(1, perm), {"weight": x.clone()}
-        batchops.shuffle_weights_(restored, linear="unit", seed=0)
-        moved = (restored["weight"] != x).any(1, keepdim=True)
-        batchops.shuffle_weights_(restored, linear="unit", seed=0, inverse=True)
+        values, rows = torch.randn(70, n), batchops.randperm_batched(70, n, seed=0)
+        x, perm = values.to(device), batchops.randperm_batched(70, n, seed=0, device=device)
+        gathered, weights = values.gather(1, rows), [x.clone(), values.clone()]
+        for weight in weights:
+            batchops.shuffle_weights_({"weight": weight}, linear="unit", seed=0)
         for name, got, expected in [
-            ("randperm_batched", perm[0, : len(start)], torch.tensor(start)),
-            ("invert_permutation", batchops.invert_permutation(perm), perm.argsort()),
+            ("the stream", perm[0, : len(start)], torch.tensor(start)),
+            ("randperm_batched", perm, rows),
+            ("invert_permutation", batchops.invert_permutation(perm), rows.argsort()),
             ("shuffle", batchops.shuffle(x, 1, per=0, seed=0), gathered),
             ("shuffle_", batchops.shuffle_(x.clone(), 1, per=0, seed=0), gathered),
             ("apply_permutation", batchops.apply_permutation(x, perm, 1), gathered),
-            ("permute_copy_", batchops.permute_copy_(x.clone(), x, perm[0], 1), x[:, perm[0]]),
-            ("shuffle_weights_", restored["weight"] * moved, x),
+            ("permute_copy_", batchops.permute_copy_(x.clone(), x, perm[0], 1), values[:, rows[0]]),
+            ("shuffle_weights_", weights[0].clone(), weights[1]),
+            ("undoing shuffle_weights_", _restored(weights[0]), values),
         ]:
             yield f"{name}, rows of {n}", got, expected
 
 
-def _derivatives() -> Iterator[tuple[str, Tensor, Tensor]]:
+def _restored(weight: Tensor) -> Tensor:
+    batchops.shuffle_weights_({"weight": weight}, linear="unit", seed=0, inverse=True)
+    return weight
+
+
+def _derivatives(device: str) -> Comparisons:
     net = nn.Sequential(nn.Linear(3, 20), nn.Tanh(), nn.Linear(20, 20), nn.SiLU(), nn.Linear(20, 3))
-    x, weight = torch.randn(70, 3), net.get_parameter("0.weight")
+    ours, x = copy.deepcopy(net).to(device), torch.randn(70, 3)
     jacobian = torch.vmap(torch.func.jacrev(net))(x)
     hessian = torch.vmap(torch.func.jacrev(torch.func.jacrev(net)))(x)
     diagonal = hessian.diagonal(dim1=2, dim2=3)
@@ -70,14 +95,18 @@ def _derivatives() -> Iterator[tuple[str, Tensor, Tensor]]:
         (batchops.hessian_diagonal, diagonal),
         (batchops.laplacian, diagonal.sum(2)),
     ]:
-        got = function(net, x)
+        got = function(ours, x.to(device))
         yield function.__name__, got, expected
-        gradients = [
-            torch.autograd.grad(each.square().sum(), weight, retain_graph=True)[0]
-            for each in (got, expected)
-        ]
-        yield f"backward through {function.__name__}", gradients[0], gradients[1]
-    by_weight = torch.func.jacrev(lambda w: torch.func.functional_call(net, {"0.weight": w}, x))(
-        weight
-    )
-    yield "parameter_jacobian", batchops.parameter_jacobian(net, x)["0.weight"], by_weight
+        yield (
+            f"backward through {function.__name__}",
+            _gradient(got, ours),
+            _gradient(expected, net),
+        )
+    by_weight = torch.func.jacrev(lambda w: torch.func.functional_call(net, {"0.weight": w}, x))
+    got = batchops.parameter_jacobian(ours, x.to(device))["0.weight"]
+    yield "parameter_jacobian", got, by_weight(net.get_parameter("0.weight"))
+
+
+def _gradient(result: Tensor, net: nn.Module) -> Tensor:
+    weight = net.get_parameter("0.weight")
+    return torch.autograd.grad(result.square().sum(), weight, retain_graph=True)[0]
