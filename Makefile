@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 NATIVE := $(shell find csrc cuda metal -type f)
 FORMATTED := $(NATIVE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow gpu-check bench lint format clean
+.PHONY: demo test test-slow test-cross gpu-check bench lint format clean
 
 demo: $(VENV)/with-test
 	$(BIN)/python -m batchops demo
@@ -17,6 +17,9 @@ test: $(VENV)/with-test
 
 test-slow: $(VENV)/with-test
 	$(BIN)/python -m pytest -m slow
+
+test-cross: $(VENV)/with-test
+	$(BIN)/python -m pytest -m cross
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m pytest bench $(BENCH)

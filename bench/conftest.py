@@ -17,6 +17,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(*device_types): skip on any other device")
 
 
+def read_clock_when_idle():
+    torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
 @pytest.fixture
 def device(request, benchmark):
     """Where to run. On a GPU, each timing waits for it to finish."""
@@ -25,11 +30,6 @@ def device(request, benchmark):
     only_on = request.node.get_closest_marker("only_on")
     if only_on and chosen.type not in only_on.args:
         pytest.skip(f"not for {chosen.type}")
-
-    def read_clock_when_idle():
-        torch.accelerator.synchronize(chosen)
-        return time.perf_counter()
-
     if chosen.type != "cpu":
         benchmark._timer = read_clock_when_idle
     return chosen

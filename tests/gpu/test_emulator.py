@@ -37,7 +37,7 @@ def _without_metal_trials():
     ("edit", "message"),
     [
         (
-            replacing(r"block_barrier\(\);(?=\s*}\s*inline int64_t entry_of)", ""),
+            replacing(r"block_barrier\(\);(?=\s*}\s*\w+ int64_t entry_of)", ""),
             "race|out of bounds",
         ),
         (

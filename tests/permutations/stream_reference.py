@@ -1,7 +1,9 @@
 """docs/stream.md in slow, plain Python. It shares no code with the kernels."""
 
+import hashlib
 import itertools
 import math
+import struct
 
 WORD = 2**32
 
@@ -74,3 +76,9 @@ def named_seed(seed, name):
         digest = (digest ^ byte) * 0x100000001B3 % 2**64
     first = 4 * (WORD - 1)
     return word(seed, digest, 0, first) + WORD * word(seed, digest, 0, first + 1)
+
+
+def summary(entries):
+    """A row, as known_answers.json records it."""
+    digest = hashlib.sha256(struct.pack(f"<{len(entries)}q", *entries)).hexdigest()
+    return {"head": entries[:8], "sha256": digest[:16]}

@@ -1,23 +1,17 @@
 """Format 1 of the stream. A failure here means that saved seeds no longer undo saved shuffles."""
 
-import hashlib
 import json
-import struct
 from pathlib import Path
 
 import pytest
 import stream_reference as reference
 import torch
+from stream_reference import summary
 
 from batchops import randperm_batched, shuffle_, shuffle_weights_
 
 ANSWERS = json.loads(Path(__file__).with_name("known_answers.json").read_text())
 pytestmark = pytest.mark.usefixtures("back_end")
-
-
-def summary(entries):
-    digest = hashlib.sha256(struct.pack(f"<{len(entries)}q", *entries)).hexdigest()
-    return {"head": entries[:8], "sha256": digest[:16]}
 
 
 def stored(answer):

@@ -35,7 +35,8 @@ def check() -> bool:
     print(describe_build())
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     gpus += ["mps"] * torch.backends.mps.is_available()
-    return all([_check_device(device) for device in ["cpu", *gpus]])
+    failed = [device for device in ["cpu", *gpus] if not _check_device(device)]
+    return not failed
 
 
 def _check_device(device: str) -> bool:
