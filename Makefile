@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 NATIVE := $(shell find csrc cuda metal -type f)
 FORMATTED := $(NATIVE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow test-cross gpu-check bench lint format clean
+.PHONY: demo test test-slow test-cross test-sanitized gpu-check bench lint format clean
 
 demo: $(VENV)/with-test
 	$(BIN)/python -m batchops demo
@@ -20,6 +20,9 @@ test-slow: $(VENV)/with-test
 
 test-cross: $(VENV)/with-test
 	$(BIN)/python -m pytest -m cross
+
+test-sanitized: $(VENV)/with-test
+	PATH="$(BIN):$$PATH" tests/sanitize.sh
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m pytest bench $(BENCH)

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -54,10 +55,19 @@ def op_library(isa: str) -> Extension:
     )
 
 
-def cuda_library() -> Extension:
+def find_cuda_toolkit() -> Path | None:
+    """Asks nvcc, because the one on PATH may be a wrapper that lives outside its toolkit."""
+    nvcc = Path(cpp_extension.CUDA_HOME or "", "bin", "nvcc")
+    if not (torch.version.cuda and nvcc.is_file()):
+        return None
+    steps = subprocess.run([nvcc, "--dryrun", "-E", "empty.cu"], capture_output=True, text=True)
+    top = re.search(r"^#\$ TOP=(.+)$", steps.stderr, re.MULTILINE)
+    return Path(top[1] if top else cpp_extension.CUDA_HOME)
+
+
+def cuda_library(toolkit: Path) -> Extension:
     """Named for its CUDA release, so that a torch built for another does not load it."""
     os.environ.setdefault("TORCH_CUDA_ARCH_LIST", CUDA_ARCHITECTURES)
-    toolkit = Path(cpp_extension.CUDA_HOME)
     return Extension(
         f"batchops._cuda{torch.version.cuda.partition('.')[0]}",
         sources(CUDA) + sources(CUDA, pattern="*.cu"),
@@ -66,7 +76,7 @@ def cuda_library() -> Extension:
             "nvcc": [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xptxas=--warn-on-spills"],
         },
         libraries=["torch_cpu", "torch_cuda", "cudart"],
-        library_dirs=cpp_extension.library_paths("cuda"),
+        library_dirs=[*cpp_extension.library_paths(), str(toolkit / "lib64"), str(toolkit / "lib")],
         optional=True,
     )
 
@@ -129,7 +139,7 @@ setup(
             extra_compile_args=[*HOST_FLAGS, f"-isystem{pybind11.get_include()}"],
         ),
         *map(op_library, ISA_FLAGS),
-        *([cuda_library()] if torch.version.cuda and cpp_extension.CUDA_HOME else []),
+        *([cuda_library(toolkit)] if (toolkit := find_cuda_toolkit()) else []),
     ],
     cmdclass={"build_ext": Build},
 )

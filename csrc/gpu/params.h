@@ -10,8 +10,8 @@ namespace gpu {
 BATCHOPS_CONSTANT int kMostParamBytes = 4096;
 BATCHOPS_CONSTANT int kMostMetalSharedBytes = 32768;
 
-// Kernels loop over their work, so no size of input needs a larger grid.
-BATCHOPS_CONSTANT int kMostBlocks = 65535;
+// Enough to fill the largest GPUs many times over. Kernels loop over any work beyond it.
+BATCHOPS_CONSTANT int kMostBlocks = 4096;
 BATCHOPS_CONSTANT int kBlockThreads = 256;
 
 // Divides any value below 2^63 with one multiplication (Granlund and Montgomery).

@@ -65,3 +65,15 @@ def test_a_model_shaped_like_vgg19(count_launches):
     )
     launches = count_launches(lambda: batchops.shuffle_weights_(net))
     assert launches == (16 + 3 * 2 if count_launches.is_metal else 4)
+
+
+@pytest.mark.emulated_cuda
+def test_blocks_loop_over_more_work_than_the_largest_grid():
+    rows, n = 4100, 1025  # one task a row
+    expected = batchops.randperm_batched(rows, n, seed=1, dtype=torch.int16)
+    with emulate("cuda"):
+        perm = batchops.randperm_batched(rows, n, seed=1, dtype=torch.int16)
+        x = batchops.permute_copy_(*[torch.arange(n).repeat(rows, 1)] * 2, perm, 1)
+        assert torch.equal(perm, expected) and torch.equal(x, expected.long())
+        batchops.shuffle_(x, 1, per=0, seed=1, inverse=True)
+    assert (x == torch.arange(n)).all()

@@ -6,12 +6,6 @@
 #include "plan/rounding.h"
 
 namespace batchops::gpu {
-namespace {
-
-// Enough to fill the largest GPUs a few times over.
-constexpr int64_t kBlocksWanted = 4096;
-
-}  // namespace
 
 RowSource plan_row_source(const Stream& stream, int64_t n, int64_t k, bool has_lengths) {
   RowSource source{};
@@ -41,13 +35,14 @@ Tasks plan_tasks(int64_t rows, int64_t row_items, int64_t pass_items, const RowS
   int64_t tile_rows = rows;
   if (source) {
     // Swapping takes as long for one row as for a tile of them, so those tiles are filled sooner.
-    const int64_t for_swapping = source->is_swapped ? 4 * rows / kBlocksWanted : 1;
+    const int64_t for_swapping = source->is_swapped ? 4 * rows / kMostBlocks : 1;
     tile_rows = std::clamp<int64_t>(std::max(pass_items / row_items, for_swapping), 1,
                                     std::min(rows, kRowTileWords / source->row_words));
   }
   const int64_t tiles = ceil_div(rows, tile_rows),
                 passes = ceil_div(tile_rows * row_items, pass_items);
-  const int64_t parts = std::min(passes, source ? ceil_div(kBlocksWanted, tiles) : passes);
+  const int64_t parts =
+      std::min(passes, source ? std::max<int64_t>(kMostBlocks / tiles, 1) : passes);
   return {rows, row_items, tile_rows, pass_items, parts, tiles * parts};
 }
 

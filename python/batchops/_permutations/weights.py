@@ -60,7 +60,9 @@ def _is_weight(name: str, tensor: Tensor) -> bool:
 
 def _choose(model: Any, select: Callable[[str, Tensor], bool] | None) -> dict[str, Tensor]:
     if isinstance(model, nn.Module):
-        state = model.state_dict(keep_vars=True)
+        # torch 2.11 cannot trace the dict that it would make itself.
+        made_here: dict[str, Any] = {"destination": {}} if torch.compiler.is_compiling() else {}
+        state = model.state_dict(keep_vars=True, **made_here)
     elif isinstance(model, Mapping):
         state = dict(model)
     else:
