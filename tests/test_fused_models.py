@@ -24,6 +24,7 @@ ACTIVATIONS = [
     lambda h: (h * math.pi).cos(),
     lambda h: h * h.sigmoid(),
     lambda h: torch.exp(-(h**2) / 2),
+    *(nn.Softplus(-2, 1), nn.Softplus(2, math.inf), nn.LogSigmoid()),
 ]
 
 
@@ -55,6 +56,23 @@ def fill_zeros(self, h):
     out = torch.zeros_like(h)
     out[..., 0] = h[..., 1]
     out[..., 1:3] = -torch.sin(h[..., :2])
+    return out
+
+
+def fill_blank(self, h):
+    out = torch.zeros(len(h), 6, dtype=h.dtype).to(h.device)
+    out[:, 0::2] = h[:, :3].sin()
+    out[:, 1:3] += h[:, 3:5]
+    total = h.new_ones(h.shape)
+    for k in (1, 2):
+        total *= (k * out).cos()
+    return total + out
+
+
+def grow_from_empty(self, h):
+    out = torch.tensor([])
+    for k in (1, 2):
+        out = torch.cat([out, (k * h[:, :3]).sin()], 1)
     return out
 
 
@@ -95,6 +113,34 @@ MIDDLES = {
     "batch norm in eval mode": lambda s, h: s.norm(h),
     "in place": in_place,
     "fill zeros": fill_zeros,
+    "fill a new tensor": fill_blank,
+    "grow from empty": grow_from_empty,
+    "einsum": lambda s, h: (
+        torch.einsum("bi,ji->bj", h, s.matrix) + torch.einsum("ji,...j", s.matrix, h)
+    ),
+    "einsum of bands": lambda s, h: torch.einsum("bi,j->bji", h[:, :2], s.vector[:3]).flatten(1),
+    "einsum of blocks": lambda s, h: torch.einsum(
+        "bij,kjli->blk", h.view(-1, 2, 3), s.matrix.view(2, 3, 3, 2)
+    ).flatten(1),
+    "quadratic form": lambda s, h: torch.einsum("bi,ij,bj->b", [h, s.matrix, h])[:, None] * h,
+    "channel dropout": lambda s, h: F.feature_alpha_dropout(F.dropout1d(h, training=False)),
+    "outer": lambda s, h: torch.outer(h[:, 0], s.vector),
+    "matrix on the left": lambda s, h: (s.matrix @ h.T + s.vector[:, None]).tanh().t(),
+    "column vectors": lambda s, h: (s.matrix @ h.unsqueeze(-1)).squeeze(-1),
+    "rows": lambda s, h: torch.vstack([a * h.T[0] for a in [*h.T]]).T,
+    "joined rows": lambda s, h: torch.cat([h.T[4:], h.mT[:4]]).transpose(1, 0),
+    "stacked sum": lambda s, h: (
+        torch.stack([h, h.sin()]).sum(0) * torch.stack([h, h * h]).mean(dim=0)
+    ),
+    "permute": lambda s, h: h.view(-1, 2, 3).permute(0, 2, 1).reshape_as(h),
+    "repeats": lambda s, h: h[:, :3].repeat_interleave(2, -1) * h[:, :2].tile(3),
+    "more splits": lambda s, h: (
+        torch.cat(h.tensor_split(4, 1)[::-1], 1) * torch.cat(h.hsplit([1])[::-1], 1)
+    ),
+    "pad": lambda s, h: F.pad(h[:, :3], (1, 2), value=0.5) + F.pad(h[:, 1:], (0, 1)),
+    "gates": lambda s, h: torch.lerp(h, h.addcmul(h, s.vector, value=2), F.glu(h.repeat(1, 2))),
+    "window": lambda s, h: h**0 + (1 - h**2).prod(-1, keepdim=True) * +h,
+    "more conversions": lambda s, h: torch.atleast_2d(torch.as_tensor(h.type(torch.DoubleTensor))),
 }
 
 
@@ -278,8 +324,20 @@ def test_chosen_columns_of_several_inputs():
         assert found.hessian is None
 
 
-def test_explain_lists_the_layers():
-    text = str(batchops.explain(around(lambda s, h: torch.sin(30 * h)), points(4, 3)))
+def test_model_that_scales_its_input_in_place():
+    net, x = chain(3, 4, 2), points(4, 3)
+    before = x.clone()
+    assert_fused(lambda t: net(t.sub_(1).mul_(2)), x)
+    batchops.jacobian(lambda t: net(t.sub_(1)), x)
+    assert torch.equal(x, before)
+
+
+def test_explain_prints_the_layers(capsys):
+    model = around(lambda s, h: torch.sin(30 * h))
+    explanation = batchops.explain(model, points(4, 3))
+    assert batchops.explain(model, points(4, 3), quiet=True) == explanation
+    text = capsys.readouterr().out
+    assert text == f"{explanation}\n" and "a.weight" in text
     steps = [line.split("=")[1].split("width")[0].strip() for line in text.splitlines()[1:]]
     assert text.startswith("fused")
     assert steps == ["input 0", "linear(%0)", "sin(%1, 30)", "tanh(%2)", "linear(%3)"]

@@ -1,6 +1,7 @@
 """Per-sample models that have no kernel, and models that have no per-sample derivatives."""
 
 import copy
+import itertools
 import pickle
 import random
 
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import batchops
-from model_checks import around, assert_close, assert_matches, by_autograd, chain, points
+from model_checks import Net, around, assert_close, assert_matches, by_autograd, chain, points
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +61,13 @@ def written_view(self, h):
     return g
 
 
+def written_alias(self, h):
+    out = torch.zeros(len(h), 6, dtype=h.dtype)
+    alias = out.view(-1, 6)
+    out[:, :3] = h[:, 3:]
+    return alias + h
+
+
 def inner_gradient(self, h):
     return torch.autograd.grad(h.sin().prod(-1).sum(), h, create_graph=True)[0]
 
@@ -73,13 +81,16 @@ UNFUSED = {
     "gt": lambda s, h: torch.where(h > 0, h, h * h),
     "isfinite": lambda s, h: h * h if h.isfinite().all() else h,
     "detach": lambda s, h: h * h.detach(),
-    "T": lambda s, h: torch.stack(list(h.T), 1),
+    "cumsum": lambda s, h: h.T.cumsum(0).T,
+    "max": lambda s, h: (e := (h - h.max().detach()).exp()) / e.sum(1, keepdim=True),
+    "sum": lambda s, h: h.sin() if h.sum() > 0 else h.cos(),
+    "setitem": written_alias,
     "no_grad": frozen_gate,
     "autograd.Function": lambda s, h: Cube.apply(h),
-    "view_as": lambda s, h: Reverse.apply(h),
+    "custom autograd.Function": lambda s, h: Reverse.apply(h),
     "erf": swallowed,
     "reshaped": written_view,
-    "prod": inner_gradient,
+    "along the batch": inner_gradient,
     " in Net": lambda s, h: checkpoint(torch.sinh, h, use_reentrant=False),
 }
 
@@ -90,6 +101,30 @@ def test_other_models_are_right_and_explain_says_why(cause):
     explanation = batchops.explain(model, x)
     assert not explanation.fused and cause in explanation.reason
     assert_matches(model, x)
+
+
+def test_explain_prints_the_modules_of_an_unfused_model(capsys):
+    batchops.explain(nn.Sequential(chain(3, 4), nn.LayerNorm(4).double()), points(5, 3))
+    path, *layers = capsys.readouterr().out.splitlines()
+    assert path.startswith("through torch.func, because layer_norm in LayerNorm '1'")
+    assert [line.split("(")[0] for line in layers] == ["  0.0: Linear", "  1: LayerNorm"]
+
+
+def test_model_too_long_for_the_kernels():
+    def model(x):
+        for _ in range(2100):
+            x = x.sin() + 0.01
+        return x
+
+    x = points(2, 1)
+    assert "steps" in batchops.explain(model, x).reason
+    assert_close(batchops.jacobian(model, x), by_autograd(model, x)[1])
+
+
+def test_constant_model_has_zero_derivatives():
+    model = Net(lambda s, x: s.gain.expand(len(x), 2), gain=nn.Parameter(points(2)))
+    assert_close(batchops.hessian(model, points(4, 3)), torch.zeros(4, 2, 3, 3).double())
+    assert_close(batchops.parameter_jacobian(model, points(4, 3))["gain"][3], torch.eye(2).double())
 
 
 def test_layer_norm_is_right_to_third_order():
@@ -247,12 +282,17 @@ REFUSED = {
     "mean in Net mixes": lambda s, h: h - h.mean(0),
     "sum in Net mixes": lambda s, h: h + s.zero * h.sum(),
     "softmax in Net mixes": lambda s, h: h.softmax(0),
-    "matmul in Net mixes": lambda s, h: h @ h.T @ h,
-    "add in Net mixes": lambda s, h: h + h[:1].roll(1, 1) * 2 + h.flip(0),
-    "moves data along the batch": lambda s, h: h.roll(1, 0),
-    "mul in Net mixes": lambda s, h: h * h[:, 0].flip(0)[:, None],
+    "matmul in Net mixes": lambda s, h: h[:, :3] @ h[:, 3:].T @ h,
+    "getitem in Net mixes": lambda s, h: h + h[:1].roll(1, 1) * 2,
+    "roll in Net mixes": lambda s, h: h.roll(1, 0),
+    "flip in Net mixes": lambda s, h: h * h[:, 0].flip(0)[:, None],
+    "min in Net mixes": lambda s, h: h - h.min(0).values,
+    "sort in Net mixes": lambda s, h: h.sort(0).values,
+    "std in Net mixes": lambda s, h: h / h.detach().std(0),
+    "median in Net mixes": lambda s, h: h * (h > h.median()),
+    "argsort in Net mixes": lambda s, h: h * h.argsort(0),
+    "from a new generator": lambda s, h: h * torch.tensor(np.random.default_rng().random(6)),
     "no path from its inputs": lambda s, h: h.detach(),
-    "requires_grad in Net follows detach": lambda s, h: h + h.detach().requires_grad_(),
     "row for each sample": lambda s, h: h[:3],
 }
 
@@ -271,6 +311,24 @@ def test_refusal_names_the_cause_and_changes_nothing(cause):
         with pytest.raises(ValueError, match=cause):
             function(model, x)
     assert state() == before
+
+
+@pytest.mark.parametrize("pair", list(itertools.combinations(range(5), 2)))
+def test_swapping_any_two_samples_is_refused(pair):
+    order = torch.arange(5)
+    order[list(pair)] = order[list(pair[::-1])]
+    with pytest.raises(ValueError, match="mixes the samples"):
+        batchops.jacobian(lambda x: x[order], points(5, 3))
+
+
+@pytest.mark.parametrize("first", [0, float("nan")])
+def test_inputs_that_hide_mixing_are_not_trusted_later(first):
+    def model(x):
+        return x.relu().square().roll(1, 0)
+
+    batchops.jacobian(model, points(4, 3).fill_(first))
+    with pytest.raises(ValueError, match="mixes the samples"):
+        batchops.jacobian(model, points(4, 3))
 
 
 def test_broadcast_that_only_works_for_a_square_batch_is_refused():

@@ -1,5 +1,6 @@
 """Whatever changes what a model computes changes the next result."""
 
+import argparse
 import collections
 import dataclasses
 import functools
@@ -116,6 +117,8 @@ def set_first(held):
 # What the model holds, how it reads a number from that, and how the number is changed.
 HELD = {
     "namespace": (types.SimpleNamespace(k=1.0), lambda held: held.k, set_k),
+    "arguments": (argparse.Namespace(k=1.0), lambda held: held.k, set_k),
+    "new argument": (argparse.Namespace(), lambda held: 1.0 + ("k" in held), set_k),
     "slots": (Slotted(), lambda held: held.k, set_k),
     "property": (Computed(), lambda held: held.k, lambda held: setattr(held, "hidden", 2.0)),
     "__getattr__": (AttributeDict(k=1.0), lambda held: held.k, lambda held: held.update(k=2.0)),
@@ -165,6 +168,11 @@ def test_changes_to_what_a_module_holds(name):
     held, read, change = HELD[name]
     model = around(lambda s, h: h * s.read(s.held), held=held, read=read)
     assert_follows(model, lambda: change(model.held))
+
+
+def test_parsed_arguments_are_guarded():
+    model = around(lambda s, h: h * s.args.k, args=argparse.Namespace(k=2.0))
+    assert batchops.explain(model, X).reread is None
 
 
 def test_attribute_of_a_layer():

@@ -89,4 +89,5 @@ class Effects(TorchDispatchMode):
 
     def undo(self) -> None:
         for tensor, before in reversed(self.overwritten):
-            tensor.data.copy_(before)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(before)

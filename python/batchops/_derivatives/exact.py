@@ -1,7 +1,8 @@
 """Plain forms of the torch ops whose higher derivatives are wrong or missing in torch.
 
 The fused normalisations treat their saved statistics as constants in their higher derivatives,
-which training on a Laplacian needs, and fused attention has no second derivative.
+which training on a Laplacian needs, and fused attention, cdist and hardsigmoid have no second
+derivative.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 
 def _normalise(
@@ -19,7 +19,7 @@ def _normalise(
 ) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     centred = wide - wide.mean(dims, keepdim=True)
-    y = centred * ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+    y = centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(x.dtype)
 
@@ -51,6 +51,16 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     )
 
 
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str | None = None) -> Tensor:
+    distances: Tensor = torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    return distances
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    y = functional.relu6(input + 3) / 6
+    return input.copy_(y) if inplace else y
+
+
 def _with_plain_attention(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         with sdpa_kernel(SDPBackend.MATH):
@@ -65,11 +75,10 @@ EXACT: dict[object, Callable[..., Any]] = {
     torch.layer_norm: _layer_norm,
     functional.instance_norm: _instance_norm,
     Tensor.requires_grad.__set__: Tensor.requires_grad_,  # type: ignore[attr-defined]
+    torch.cdist: _cdist,
+    functional.hardsigmoid: _hardsigmoid,
     torch._weight_norm: _weight_norm,
     **{function: _with_plain_attention(function) for function in _ATTENTION},
 }
-
-
-class ExactOps(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return EXACT.get(func, func)(*args, **kwargs or {})
+# Even the first derivatives of these are off: cdist's under vmap, and hardsigmoid's in float64.
+ALWAYS_REPLACED = (torch.cdist, functional.hardsigmoid)

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from torch.func import vjp, vmap
 
-from batchops._derivatives.exact import ExactOps
+from batchops._derivatives.once import RefuseBackward, explain_opaque
 from batchops._derivatives.program import Request
+from batchops._derivatives.repairs import Repairs
 
 Function = Callable[[Tensor], Tensor]
 
@@ -30,12 +31,15 @@ class Method:
 
     transforms: bool = True  # by torch.func, or else by plain autograd
     inexact: bool = True  # whether some of its ops must be replaced by plain forms
+    mended: bool = False  # whether its graph must be mended
     compiled: bool = False  # whether it calls something that torch.compile returned
+    opaque: str | None = None  # a custom function in it that is differentiable only once
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
         """What the model must run under."""
-        with uncompiled(self.compiled), ExactOps() if self.inexact else contextlib.nullcontext():
+        repairs = Repairs() if self.inexact or self.mended else contextlib.nullcontext()
+        with uncompiled(self.compiled), repairs:
             yield
 
 
@@ -110,11 +114,6 @@ def pullback(function: Function, x: Tensor, probing: bool = False) -> tuple[Tens
             (gradient,) = torch.autograd.grad(
                 y, offset, cotangent, retain_graph=True, create_graph=not probing, allow_unused=True
             )
-        if gradient is None and probing:
-            raise ValueError(
-                "model: autograd finds no path from its inputs to its output; does it pass them"
-                " through detach, no_grad or NumPy?"
-            )
         return torch.zeros_like(x) if gradient is None else gradient
 
     return y, pull
@@ -185,6 +184,8 @@ def differentiate_model(
 ) -> list[Tensor]:
     """One result for each name in `request.want`."""
     wanted, tracked = request.want, torch.is_grad_enabled()
+    if method.opaque and _order(request) == 2:
+        raise ValueError(explain_opaque(method.opaque, "a second derivative"))
     if not (tracked or torch._C._are_functorch_transforms_active()) and _order(request) == 1:
         method = replace(method, inexact=False)  # torch's own ops are right this far, and faster
     with torch.inference_mode(False), torch.set_grad_enabled(tracked):
@@ -196,6 +197,8 @@ def differentiate_model(
             return _take(y, request.outputs)
 
         found = _derive(function, x, request, method)
+        if method.opaque and "jacobian" in found:
+            found["jacobian"] = RefuseBackward.apply(found["jacobian"], method.opaque)
         if "hessian" in found:
             found["hessian_diagonal"] = found["hessian"].diagonal(0, -2, -1)
         if "laplacian" in wanted:

@@ -15,10 +15,11 @@ import torch
 _TRUSTED = {
     *("torch", "numpy", "math", "cmath", "operator", "functools", "itertools", "collections"),
     *("builtins", "typing", "types", "abc", "enum", "numbers", "copy", "dataclasses"),
-    *("contextlib", "warnings", "logging", "weakref", "batchops"),
+    *("contextlib", "warnings", "logging", "weakref", "argparse", "batchops"),
 }
 _IMPURE = re.compile(
     r"builtins\.(open|input|eval|exec|globals|id|hash|__import__)$"
+    r"|argparse\.(?!Namespace$|__contains__$|__eq__$)"
     r"|numpy\.(.*\.)?(random|load|genfromtxt|fromfile|memmap)"
     r"|torch\.(.*\.)?(distributed|load$|from_file|initial_seed|get_(num|default|autocast)"
     r"|is_inference_mode|are_deterministic)"
@@ -28,7 +29,7 @@ _LAYERS = re.compile(
     r"torch\.nn\.(modules\.(?!module$|container$)|utils\.parametriz)|batchops\._derivatives\.mlp"
 )
 _NO_LOGIC = re.compile(
-    r"(batchops.*|builtins|abc|typing|types|torch|torch\._C)$"
+    r"(batchops.*|builtins|argparse|abc|typing|types|torch|torch\._C)$"
     r"|torch\.nn\.(modules|parameter|utils\.parametriz)"
 )
 _TRANSPARENT = {

@@ -14,6 +14,7 @@ from batchops._derivatives.general import Method, differentiable, join_outputs
 from batchops._derivatives.mlp import MLP
 from batchops._derivatives.program import Request
 from batchops._derivatives.reading import Fused, Reading
+from batchops._derivatives.repairs import saveable
 
 # Runs a model on some inputs with other tensors in the place of the chosen parameters.
 Substituted = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
@@ -25,17 +26,11 @@ def own_parameters(model: Any) -> dict[str, Tensor] | None:
     return dict(owner.named_parameters()) if isinstance(owner, (nn.Module, MLP)) else None
 
 
-def _outermost_modules(reading: Reading) -> dict[str, nn.Module]:
-    modules = reading.reach.modules.values()
-    inner = {id(child) for module, _ in modules for child in module.children()}
-    return {name: module for module, name in modules if id(module) not in inner}
-
-
 def find_parameters(model: Any, reading: Reading) -> dict[str, Tensor]:
     """For a plain callable these are its module's, prefixed by variable if it uses several."""
     named = own_parameters(model)
     if named is None:
-        modules = _outermost_modules(reading).items()
+        modules = reading.reach.outermost_modules().items()
         owners = {name: module for name, module in modules if list(module.parameters())}
         named = {
             name: parameter
@@ -57,7 +52,7 @@ class _Caller(nn.Module):
 
 
 def substitute_parameters(model: Any, reading: Reading, chosen: Sequence[Tensor]) -> Substituted:
-    caller = _Caller(list(_outermost_modules(reading).values()))
+    caller = _Caller(list(reading.reach.outermost_modules().values()))
     names = {id(parameter): name for name, parameter in caller.named_parameters()}
 
     def call(inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
@@ -103,13 +98,13 @@ def fuse_parameters(reading: Reading, chosen: Sequence[Tensor]) -> Fused | None:
         def derive(*varied: Tensor) -> list[Tensor]:
             new = dict(zip(numbers, varied, strict=True))
             values = replay(
-                [new.get(n, old) for n, old in zip(replay.sources, sources, strict=True)]
+                [new.get(n, saveable(old)) for n, old in zip(replay.sources, sources, strict=True)]
             )
             return [value for value, used in zip(values, varies, strict=True) if used]
 
         tracked = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(tracked):
-            rows = vmap(vjp(derive, *parameters)[1])(
+            rows = vmap(vjp(derive, *map(saveable, parameters))[1])(
                 [p.flatten(0, len(leading) - 1) for p in parts]
             )
         return [row.unflatten(0, leading).contiguous() for row in rows]
@@ -167,6 +162,8 @@ def general_parameter_jacobians(
             return call(inputs, tensors)
 
     tracked = torch.is_grad_enabled()
+    with torch.inference_mode(False):
+        inputs, chosen = list(map(saveable, inputs)), list(map(saveable, chosen))
     if method.transforms and inputs[0].numel():
         with (
             contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError),

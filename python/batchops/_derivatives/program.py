@@ -8,6 +8,8 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+MAX_STEPS = 4096  # as in csrc/plan/derivatives/program.cpp
+
 
 class Function(enum.IntEnum):
     """An elementwise function of x, with the meaning of its constants `a` and `b`."""

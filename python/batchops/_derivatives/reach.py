@@ -12,8 +12,6 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,14 +31,13 @@ from batchops._derivatives.libraries import (
     is_trusted,
     is_value,
 )
+from batchops._derivatives.names import IMPLICIT, Namespace, Vocabulary
 from batchops._derivatives.snapshot import Snapshot, contents, is_generator
 
 _MAX_STEPS = 50_000
 _MAX_ARRAY_BYTES = 1 << 20
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
-# What calling a module reads without naming it in any code that the walk follows.
-_IMPLICIT = {"forward", "__call__", "_call_impl", "__getattr__", "__getattribute__", "__iter__"}
 _NEVER_CALLED = {"__init__", "__new__", "__repr__", "__setstate__", "__getstate__", "__del__"}
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -51,33 +48,12 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str)
-
-
 def _array_facts(array: np.ndarray) -> tuple[object, ...]:
     return array.shape, array.dtype, array.tobytes()
 
 
 def _class_attribute(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), ABSENT)
-
-
-def _could_be_spelled(name: str, pieces: set[str]) -> bool:
-    """Whether code that holds these strings could build `name` by joining or splitting them."""
-    name = name.lower()
-    return name.strip("_").isdigit() or any(piece in name or name in piece for piece in pieces)
-
-
-@dataclass
-class _Namespace:
-    """Attributes that are followed once some code turns out to name them."""
-
-    follow: Callable[[str], None]
-    present: set[str]
-    reflected: Iterable[str]  # followed if any code computes attribute names
-    guard_absent: bool = False
-    followed: set[str] = field(default_factory=set)
 
 
 class Reach:
@@ -91,16 +67,12 @@ class Reach:
         self.hook: str | None = None
         self.libraries: set[str] = set()  # the Python modules of the functions and classes found
         self.snapshot = Snapshot()
-        self._names = set(_IMPLICIT)
-        self._stored: set[str] = set()
+        self.vocabulary = Vocabulary()
         self.recomputed: set[str] = set()  # attributes that weight_norm sets on every call
-        self._strings: set[str] = set()
-        self._computes_names = self._lists_names = False
         self._seen: dict[int, tuple[object, int]] = {}
         self._classes: dict[type, int] = {}
         self._constructed: set[type] = set()
         self._limit = _MAX_STEPS
-        self._namespaces: list[_Namespace] = []
         self._queue = collections.deque([(root, slot, "")])
 
         for kind in _HOOKS:
@@ -109,7 +81,7 @@ class Reach:
         while self._queue and len(writer) < self._limit:
             self._visit(*self._queue.popleft())
             if not self._queue:
-                self._follow_names()
+                self.vocabulary.follow()
         if self._queue:
             self._give_up("more objects than are worth guarding")
 
@@ -117,29 +89,16 @@ class Reach:
     def holds_compiled_code(self) -> bool:
         return "torch._dynamo.eval_frame" in self.libraries
 
+    def outermost_modules(self) -> dict[str, nn.Module]:
+        modules = self.modules.values()
+        inner = {id(child) for module, _ in modules for child in module.children()}
+        return {name: module for module, name in modules if id(module) not in inner}
+
     def restore(self) -> set[str]:
         """Undoes what running the model did to Python objects, and names what it changed."""
-        stored = self._stored | self.recomputed
-        if self._names & {"train", "eval"}:
-            stored.add("training")
-        reflects = self._computes_names or self._lists_names
-        return self.snapshot.restore(None if reflects else stored) - self.recomputed
-
-    def _follow_names(self) -> None:
-        names = self._names
-        if self._computes_names:
-            names = names | {text for text in self._strings if text.isidentifier()}
-            self._lists_names |= not names.isdisjoint(("__name__", "__qualname__", "fields", "chr"))
-        pieces = {text.lower() for text in self._strings if text}
-        for space in self._namespaces:
-            wanted = names if space.guard_absent else names & space.present
-            if self._lists_names:
-                wanted = wanted.union(space.reflected)
-            elif self._computes_names:
-                wanted = wanted.union(n for n in space.reflected if _could_be_spelled(n, pieces))
-            for name in sorted(wanted - space.followed):
-                space.followed.add(name)
-                space.follow(sys.intern(name))
+        written = self.vocabulary.written()
+        names = None if written is None else written | self.recomputed
+        return self.snapshot.restore(names) - self.recomputed
 
     def _add(self, value: object, op: Op, source: int, operand: object, name: str) -> None:
         self._queue.append((value, self.writer.load(op, source, operand), name))
@@ -164,9 +123,7 @@ class Reach:
                     self._add_attribute(value, slot, part, name)
         elif issubclass(cls, VALUES) or (cls is frozenset and is_value(value)):
             writer.test(Op.EQUALS, slot, value)
-            self._strings.update(
-                filter(_is_text, value if isinstance(value, frozenset) else [value])
-            )
+            self.vocabulary.add_strings(value if isinstance(value, frozenset) else [value])
         elif cls is tuple:
             self._elements(value, slot, name)
         elif cls is weakref.ref:
@@ -200,7 +157,7 @@ class Reach:
         if not all(map(is_value, entries)):
             self._give_up(f"the keys of {name}")
         self.snapshot.keep_container(entries)
-        self._strings.update(filter(_is_text, entries))
+        self.vocabulary.add_strings(entries)
         slots = self.writer.values(slot, list(entries))
         for (key, value), entry in zip(entries.items(), slots, strict=True):
             self._queue.append((value, entry, f"{name}.{key}".lstrip(".")))
@@ -258,12 +215,7 @@ class Reach:
 
     def _code(self, function: Any, globals_slot: int, library: bool) -> None:
         names, scope = names_in(function.__code__), function.__globals__
-        self._names |= names.attributes
-        self._stored |= names.stored
-        if not library:
-            self._strings |= names.strings
-            self._computes_names |= names.computes_names
-            self._lists_names |= names.lists_names
+        self.vocabulary.add_code(names, library)
         if not names.stored.isdisjoint(names.globals):
             self.snapshot.keep_namespace(scope)
         for name in names.globals:
@@ -292,9 +244,11 @@ class Reach:
                 np.random  # noqa: B018  (imported on first use)
             self._add(scope.get(name, ABSENT), Op.ITEM, entries, name, name)
 
-        present = {*scope, "random"} - _IMPLICIT if module is np else scope.keys() - _IMPLICIT
+        present = {*scope, "random"} - IMPLICIT if module is np else scope.keys() - IMPLICIT
         public = [] if library else [name for name in scope if not name.startswith("__")]
-        self._namespaces.append(_Namespace(follow, present, public, guard_absent=not library))
+        self.vocabulary.namespaces.append(
+            Namespace(follow, present, public, guard_absent=not library)
+        )
 
     def _class(self, cls: type, slot: int, how: Op, constructed: bool = False) -> None:
         """Follows the class in `slot`, or with `how` TYPE, the class of the object there."""
@@ -320,17 +274,19 @@ class Reach:
         defined = {name for base in own for name in vars(base)}
         special = {name for name in defined if name.startswith("__") and "annotate" not in name}
         for name in sorted(special if constructed else special - _NEVER_CALLED):
-            if callable(_class_attribute(cls, name)) and name not in _IMPLICIT:
+            if callable(_class_attribute(cls, name)) and name not in IMPLICIT:
                 follow(name)
         if has_library_logic(cls):
-            self._names |= defined - special
+            self.vocabulary.read |= defined - special
         tensor = issubclass(cls, Tensor)
-        present = set(dir(cls)) - _IMPLICIT if tensor else set()
-        self._namespaces.append(_Namespace(follow, present, defined - special, not tensor))
+        present = set(dir(cls)) - IMPLICIT if tensor else set()
+        self.vocabulary.namespaces.append(Namespace(follow, present, defined - special, not tensor))
         if own:
             for base in own:
                 self.snapshot.keep_namespace(vars(base), base)
-            self._namespaces.append(_Namespace(lambda _: self._bases(cls, slot), {"super"}, ()))
+            self.vocabulary.namespaces.append(
+                Namespace(lambda _: self._bases(cls, slot), {"super"}, ())
+            )
 
     def _bases(self, cls: type, slot: int) -> None:
         order = self.writer.load(Op.ATTRIBUTE, slot, "__mro__")
@@ -395,11 +351,12 @@ class Reach:
         if isinstance(owner, nn.Module):
             self.modules[id(owner)] = (owner, name)
             if whole:
-                self._names.update(key for key, value in scope.items() if is_value(value))
+                self.vocabulary.read.update(key for key, value in scope.items() if is_value(value))
             whole = isinstance(owner, (nn.ParameterList, nn.ParameterDict))
-            self._names.update({"_compiled_call_impl"} & present)
+            self.vocabulary.read.update({"_compiled_call_impl"} & present)
             for kind in present.intersection(_HOOKS):
-                self._hooks(scope[kind], slots[kind], name or "the model")
+                owner_name = f"{type(owner).__name__} {name!r}" if name else "the model"
+                self._hooks(scope[kind], slots[kind], owner_name)
             for kind in filter(present.__contains__, _MEMBERS):
                 if isinstance(scope[kind], dict):
                     self._entries(scope[kind], slots[kind], name)
@@ -410,4 +367,4 @@ class Reach:
             for attribute in present:
                 follow(attribute)
         elif present:
-            self._namespaces.append(_Namespace(follow, present, present))
+            self.vocabulary.namespaces.append(Namespace(follow, present, present))

@@ -14,7 +14,7 @@ from batchops._derivatives.effects import is_plain
 from batchops._derivatives.fused import prepare
 from batchops._derivatives.general import MODEL_LOCK, Method, uncompiled
 from batchops._derivatives.guards import GuardWriter
-from batchops._derivatives.probe import probe_model
+from batchops._derivatives.probe import probe_model, require_repeatable
 from batchops._derivatives.program import Linear, Request
 from batchops._derivatives.reach import Reach
 from batchops._derivatives.symbols import Trace, Unfusable
@@ -60,6 +60,8 @@ class Reading:
             self.unguarded = self.reach.unguarded
             self._require_initialised()
             with uncompiled(self.reach.holds_compiled_code), _outside_checkpoint():
+                if self.reach.vocabulary.makes_generators:
+                    require_repeatable(model, inputs, self.reach)
                 try:
                     self.traced = self._trace(model, inputs)
                 except Unfusable as error:
@@ -176,7 +178,7 @@ class Reading:
             writer.test_tensor(known[id(tensor)][1], tensor, ["shape"])
         for tensor in indices:
             writer.test_contents(known[id(tensor)][1], tensor)
-        if described or derived or trace.indices:
+        if trace.described or derived or trace.indices:
             default = writer.load(Op.CALL, 0, torch.get_default_dtype)
             writer.test(Op.IS, default, torch.get_default_dtype())
 
@@ -200,3 +202,5 @@ class Reading:
         self.unguarded = self.unguarded or probed.unguarded
         for tensor, slot in self.reach.tensors.values():
             self._writer.test_tensor(slot, tensor)
+            inference = self._writer.load(Op.APPLY, slot, Tensor.is_inference)
+            self._writer.test(Op.IS, inference, tensor.is_inference())

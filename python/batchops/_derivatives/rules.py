@@ -15,6 +15,8 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 # Keyed by the function itself, so that someone else's op of the same name is not mistaken for it.
 # A rule takes torch's own arguments; any that it does not list make the call unfusable.
 RULES: dict[object, Callable[..., Any]] = {}
+ELEMENTWISE: set[object] = set()
+IN_PLACE: set[object] = set()
 
 
 def spellings(name: str) -> list[object]:
@@ -53,6 +55,8 @@ def elementwise(*names: str) -> Callable[[Rule], Rule]:
         for name in names:
             rule(name, f"__{name}__")(either)
             rule(f"{name}_", f"__i{name}__")(write)
+            IN_PLACE.update(spellings(f"{name}_"), spellings(f"__i{name}__"))
+            ELEMENTWISE.update(spellings(name), spellings(f"__{name}__"), IN_PLACE)
         return apply
 
     return register

@@ -15,17 +15,18 @@ from batchops._derivatives.symbols import Symbol, Unfusable
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772848, 1.0507009873554804934
 _MAX_POWER = 16
+_NO_THRESHOLD = 1e30
 _MAX_ROWS = 64  # of one sample that go through the same matrix
 
 
-def _activate(x: Symbol, function: Function, a: Any = 0.0, b: Any = 0.0) -> Symbol:
+def activate(x: Symbol, function: Function, a: Any = 0.0, b: Any = 0.0) -> Symbol:
     if not all(isinstance(c, numbers.Real) and math.isfinite(c) for c in (a, b)):
         raise Unfusable("one of its constants is not a finite number")
     return x.holding(x.origin.builder.activate(x.cells, function, float(a), float(b)))
 
 
 def _plain(function: Function, a: float = 0.0, b: float = 0.0) -> Callable[[Symbol], Symbol]:
-    return lambda input: _activate(input, function, a, b)
+    return lambda input: activate(input, function, a, b)
 
 
 elementwise("tanh")(_plain(Function.TANH))
@@ -37,52 +38,45 @@ elementwise("silu")(_plain(Function.SILU))
 elementwise("selu")(_plain(Function.ELU, _SELU_ALPHA, _SELU_SCALE))
 relu = elementwise("relu")(_plain(Function.RELU))
 negate = elementwise("neg", "negative")(_plain(Function.AFFINE, -1))
+rule("positive", "__pos__")(lambda input: input)
 
 
 @elementwise("softplus")
 def softplus(input: Symbol, beta: float = 1.0, threshold: float = 20.0) -> Symbol:
-    if beta <= 0:
-        raise Unfusable("its beta is not positive")
-    return _activate(input, Function.SOFTPLUS, beta, threshold)
+    if beta < 0:
+        return negate(softplus(negate(input), -beta, threshold))
+    if beta == 0:
+        raise Unfusable("its beta is zero")
+    return activate(input, Function.SOFTPLUS, beta, min(threshold, _NO_THRESHOLD))
 
 
 @elementwise("gelu")
 def gelu(input: Symbol, approximate: str = "none") -> Symbol:
-    return _activate(input, {"none": Function.GELU, "tanh": Function.GELU_TANH}[approximate])
+    return activate(input, {"none": Function.GELU, "tanh": Function.GELU_TANH}[approximate])
 
 
 @elementwise("leaky_relu")
 def leaky_relu(input: Symbol, negative_slope: float = 0.01) -> Symbol:
-    return _activate(input, Function.LEAKY_RELU, negative_slope)
+    return activate(input, Function.LEAKY_RELU, negative_slope)
 
 
 @elementwise("elu")
 def elu(input: Symbol, alpha: float = 1.0) -> Symbol:
-    return _activate(input, Function.ELU, alpha, 1)
+    return activate(input, Function.ELU, alpha, 1)
 
 
 @elementwise("celu")
 def celu(input: Symbol, alpha: float = 1.0) -> Symbol:
     if alpha <= 0:
         raise Unfusable("its alpha is not positive")
-    return _activate(divide(input, alpha), Function.ELU, 1, alpha)
-
-
-@elementwise("mish")
-def mish(input: Symbol) -> Symbol:
-    return multiply(input, _activate(softplus(input), Function.TANH))
-
-
-@elementwise("abs", "absolute")
-def absolute(input: Symbol) -> Symbol:
-    return add(relu(input), relu(negate(input)))
+    return activate(divide(input, alpha), Function.ELU, 1, alpha)
 
 
 def _combine(kind: type[Add | Multiply], left: Any, right: Any) -> Symbol:
     if not isinstance(left, Symbol):
         left, right = right, left
     if not isinstance(right, Tensor):
-        return _activate(left, Function.AFFINE, *((1, right) if kind is Add else (right, 0)))
+        return activate(left, Function.AFFINE, *((1, right) if kind is Add else (right, 0)))
     right = left.origin.lift(right, left)
     result: Symbol = left.holding(left.origin.builder.combine(kind, left.cells, right.cells))
     return result
@@ -129,8 +123,10 @@ def divide(input: Symbol, other: Any, *, rounding_mode: str | None = None) -> Sy
 
 @elementwise("pow")
 def power(input: Symbol, exponent: Any) -> Symbol:
-    if isinstance(exponent, Tensor) or exponent not in range(1, _MAX_POWER + 1):
-        raise Unfusable(f"its exponent is not a whole number from 1 to {_MAX_POWER}")
+    if isinstance(exponent, Tensor) or exponent not in range(_MAX_POWER + 1):
+        raise Unfusable(f"its exponent is not a whole number from 0 to {_MAX_POWER}")
+    if exponent == 0:
+        return input.origin.filled(input, 1)
     if exponent == 1:
         return multiply(input, 1)
     half = power(input, exponent // 2)
@@ -140,7 +136,8 @@ def power(input: Symbol, exponent: Any) -> Symbol:
 elementwise("square")(lambda input: power(input, 2))
 
 
-@elementwise("dropout", "alpha_dropout")
+@elementwise("dropout", "dropout1d", "dropout2d", "dropout3d")
+@elementwise("alpha_dropout", "feature_alpha_dropout", "feature_dropout")
 def dropout(input: Symbol, p: float, training: bool = False, train: bool = False) -> Symbol:
     if p and (training or train):
         raise Unfusable("it is random")
@@ -151,6 +148,8 @@ def dropout(input: Symbol, p: float, training: bool = False, train: bool = False
 def linear(input: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
     if not isinstance(input, Symbol):
         raise Unfusable("its matrix depends on the inputs")
+    if isinstance(weight, Symbol):
+        raise Unfusable("both of its operands depend on the inputs")
     trace, (width, features) = input.origin, weight.shape
     if input.cells.shape[-1:] != (features,) or not 0 < input.cells.size <= features * _MAX_ROWS:
         raise Unfusable("it works along the batch, or on too many rows of each sample")
@@ -167,7 +166,12 @@ def linear(input: Symbol, weight: Tensor, bias: Tensor | None = None) -> Symbol:
 @rule("matmul", "__matmul__", "mm", "mv")
 def matmul(input: Symbol, other: Tensor) -> Symbol:
     if isinstance(other, Symbol):
-        raise Unfusable("its right operand depends on the inputs")
+        if other.cells.ndim == 1 and not other.batch:
+            return linear(other, input)
+        if other.cells.ndim < 2:
+            raise Unfusable("it works along the batch")
+        columns = linear(other.holding(other.cells.swapaxes(-1, -2)), input)
+        return columns.holding(columns.cells.swapaxes(-1, -2).copy())
     if other.ndim != 1:
         return linear(input, input.origin.tape.run(Tensor.t, other))
     product = linear(input, input.origin.tape.run(Tensor.unsqueeze, other, 0))

@@ -1,16 +1,16 @@
-"""Rules for ops that only move features about, or ask about a tensor's shape."""
+"""Rules for ops that only move features about."""
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from batchops._derivatives.rules import RULES, rule
+from batchops._derivatives.rules import rule
 from batchops._derivatives.symbols import Symbol, Trace, Unfusable
 
 
@@ -119,21 +119,33 @@ def chunk(input: Symbol, chunks: int, dim: int = 0) -> tuple[Symbol, ...]:
     return split(input, -(-input.shape[dim] // chunks), dim)
 
 
-def _lift_all(tensors: Sequence[Tensor]) -> list[Symbol]:
+@rule("tensor_split")
+def tensor_split(input: Symbol, sections: Any, dim: int = 0) -> tuple[Symbol, ...]:
+    places = sections if isinstance(sections, int) else _integers([sections])
+    return tuple(map(input.holding, np.array_split(input.cells, places, input.axis(dim))))
+
+
+@rule("hsplit")
+def hsplit(input: Symbol, sections: Any) -> tuple[Symbol, ...]:
+    dim = int(input.ndim > 1)
+    if isinstance(sections, int) and input.shape[dim] % sections:
+        raise Unfusable("its sizes do not add up")
+    return tensor_split(input, sections, dim)
+
+
+def lift_all(tensors: Sequence[Tensor]) -> list[Symbol]:
     like = next(tensor for tensor in tensors if isinstance(tensor, Symbol))
     return [like.origin.lift(tensor, like, broadcast=False) for tensor in tensors]
 
 
 @rule("cat", "concat", "concatenate")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Symbol:
-    parts = _lift_all(tensors)
+    constants = [tensor for tensor in tensors if not isinstance(tensor, Symbol)]
+    empty = [tensor for tensor in constants if tensor.shape == (0,)]  # torch skips these
+    parts = lift_all([tensor for tensor in tensors if all(tensor is not e for e in empty)])
+    for tensor in empty:
+        parts[0].origin.convert(tensor)
     return parts[0].holding(np.concatenate([part.cells for part in parts], parts[0].axis(dim)))
-
-
-@rule("stack")
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Symbol:
-    parts = _lift_all(tensors)
-    return parts[0].holding(np.stack([part.cells for part in parts], parts[0].axis(dim, added=1)))
 
 
 @rule("hstack")
@@ -143,7 +155,7 @@ def hstack(tensors: Sequence[Tensor]) -> Symbol:
 
 @rule("column_stack")
 def column_stack(tensors: Sequence[Tensor]) -> Symbol:
-    parts = _lift_all(
+    parts = lift_all(
         [unsqueeze(t, 1) if isinstance(t, Symbol) and t.ndim == 1 else t for t in tensors]
     )
     return cat(parts, 1)
@@ -165,8 +177,8 @@ def squeeze(input: Symbol, dim: int | None = None) -> Symbol:
 
 
 @rule("reshape", "view")
-def reshape(input: Symbol, *shape: Any) -> Symbol:
-    sizes, trace, samples = _integers(shape), input.origin, math.prod(input.batch)
+def reshape(input: Symbol, *listed: Any, shape: Any = None) -> Symbol:
+    sizes, trace, samples = _integers(listed or [shape]), input.origin, math.prod(input.batch)
     if sizes[:1] == [-1] and math.prod(sizes[1:]) == input.cells.size:
         trace.depends_on_batch |= len(trace.batch) > 1
         return trace.maybe_view(input, (samples,), input.cells.reshape(sizes[1:]))
@@ -177,6 +189,13 @@ def reshape(input: Symbol, *shape: Any) -> Symbol:
         if math.prod(sizes[:rank]) == samples:
             return trace.maybe_view(input, tuple(sizes[:rank]), input.cells.reshape(sizes[rank:]))
     raise Unfusable("it works along the batch")
+
+
+@rule("view_as", "reshape_as")
+def reshape_as(input: Symbol, other: Symbol) -> Symbol:
+    if input.batch != other.batch:
+        raise Unfusable("it works along the batch")
+    return input.origin.maybe_view(input, input.batch, input.cells.reshape(other.cells.shape))
 
 
 @rule("flatten")
@@ -197,9 +216,12 @@ def unflatten(input: Symbol, dim: int, sizes: Sequence[int]) -> Symbol:
     return input.origin.maybe_view(input, input.batch, cells)
 
 
-@rule("transpose", "swapaxes")
-def transpose(input: Symbol, dim0: int, dim1: int) -> Symbol:
-    return input.holding(input.cells.swapaxes(input.axis(dim0), input.axis(dim1)))
+@rule("permute")
+def permute(input: Symbol, *listed: Any, dims: Any = None) -> Symbol:
+    order, rank = _integers(listed or [dims]), len(input.batch)
+    if [dim % input.ndim for dim in order[:rank]] != list(range(rank)):
+        raise Unfusable("it works along the batch")
+    return input.holding(input.cells.transpose([input.axis(dim) for dim in order[rank:]]))
 
 
 @rule("flip")
@@ -231,100 +253,13 @@ def repeat(input: Symbol, *counts: Any) -> Symbol:
     return input.holding(np.tile(input.cells, repeats[rank:]))
 
 
-@rule("clone")
-def clone(input: Symbol) -> Symbol:
-    copy = input.holding(input.cells.copy())
-    copy.detached = input.detached
-    return copy
+@rule("tile")
+def tile(input: Symbol, *counts: Any) -> Symbol:
+    repeats = _integers(counts)
+    return repeat(input, [1] * (input.ndim - len(repeats)) + repeats)
 
 
-@rule("detach")
-def detach(input: Symbol) -> Symbol:
-    """For `x.clone().detach().requires_grad_()`, by which models ready an input for autograd."""
-    if not input.origin.builder.reads_inputs(input.cells):
-        raise Unfusable("it stops gradients")
-    alias = contiguous(input)
-    alias.detached = True
-    return alias
-
-
-@rule("contiguous")
-def contiguous(input: Symbol) -> Symbol:
-    return input.origin.maybe_view(input, input.batch, input.cells)
-
-
-@rule("requires_grad_")
-def requires_grad_(input: Symbol, requires_grad: bool = True) -> Symbol:
-    if not requires_grad:
-        raise Unfusable("it stops gradients")
-    input.detached = False
-    return input
-
-
-RULES[Tensor.requires_grad.__set__] = requires_grad_  # type: ignore[attr-defined]
-
-
-def _require_no_conversion(x: Symbol, options: Sequence[Any]) -> None:
-    for option in options:
-        if isinstance(option, Tensor):
-            if not isinstance(option, Symbol):
-                x.origin.described.append(option)
-            _require_no_conversion(x, [option.dtype, option.device])
-        elif option not in (None, False, x.dtype, "cpu", x.device):
-            raise Unfusable("it changes the dtype or the device")
-
-
-@rule("to", "type_as", "cpu")
-def to(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(input, Symbol):
-        _require_no_conversion(input, [*args, *kwargs.values()])
-        return input
-    (like,) = args
-    like.origin.described.append(input)
-    return like.origin.tape.run(Tensor.to, input, like.device, like.dtype)
-
-
-rule("float")(lambda input: to(input, torch.float32))
-rule("double")(lambda input: to(input, torch.float64))
-
-
-@rule("full_like")
-def full_like(input: Symbol, fill_value: float, *, dtype: Any = None, device: Any = None) -> Symbol:
-    _require_no_conversion(input, [dtype, device])
-    return input.origin.filled(input, fill_value)
-
-
-rule("ones_like")(lambda input, **options: full_like(input, 1, **options))
-rule("zeros_like", "empty_like")(lambda input, **options: full_like(input, 0, **options))
-
-
-@rule("expand_as")
-def expand_as(input: Tensor, other: Symbol) -> Symbol:
-    return other.holding(np.broadcast_to(other.origin.lift(input, other).cells, other.cells.shape))
-
-
-def _factory(name: str) -> Callable[..., Any]:
-    def create(like: Symbol, *args: Any, **kwargs: Any) -> Any:
-        empty = like.origin.tape.run(torch.empty, 0, dtype=like.dtype, device=like.device)
-        return like.origin.tape.run(getattr(Tensor, name), empty, *args, **kwargs)
-
-    return create
-
-
-for _name in ("new_zeros", "new_ones", "new_full", "new_tensor"):
-    rule(_name)(_factory(_name))
-
-
-@rule("size", "shape")
-def size(input: Symbol, dim: int | None = None) -> Any:
-    input.origin.depends_on_batch |= dim is None or dim % input.ndim < len(input.batch)
-    return input.shape if dim is None else input.shape[dim]
-
-
-rule("__len__")(lambda input: size(input, 0))
-rule("numel")(lambda input: size(input).numel())
-rule("dim", "ndim")(lambda input: input.ndim)
-rule("dtype")(lambda input: input.dtype)
-rule("device")(lambda input: input.device)
-rule("is_cuda", "is_complex", "is_sparse", "is_nested")(lambda input: False)
-rule("is_cpu", "is_floating_point", "requires_grad")(lambda input: True)
+@rule("repeat_interleave")
+def repeat_interleave(input: Symbol, repeats: int, dim: int) -> Symbol:
+    (count,) = _integers([repeats])
+    return input.holding(np.repeat(input.cells, count, input.axis(dim)))

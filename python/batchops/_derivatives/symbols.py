@@ -25,15 +25,15 @@ class Symbol(Tensor):
     detached = False
 
     def __new__(cls, trace: "Trace", batch: tuple[int, ...], cells: Cells) -> "Symbol":
-        symbol: Symbol = Tensor._make_wrapper_subclass(  # type: ignore[attr-defined,assignment]
-            cls,
-            (*batch, *cells.shape),
-            dtype=trace.dtype,
-            device=torch.device("cpu"),
-            requires_grad=True,
-        )
+        symbol: Symbol = cls.of_shape(trace, (*batch, *cells.shape))
         symbol.origin, symbol.batch, symbol.cells = trace, batch, cells
         return symbol
+
+    @classmethod
+    def of_shape(cls, trace: "Trace", shape: tuple[int, ...]) -> Any:
+        return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+            cls, shape, dtype=trace.dtype, device=torch.device("cpu"), requires_grad=True
+        )
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -73,7 +73,6 @@ class Trace:
             Symbol(self, self.batch, self.builder.add(Input(x.shape[-1], index)))
             for index, x in enumerate(inputs)
         ]
-        self._maybe_shared += [_memory(x.cells) for x in self.inputs]
 
     def maybe_view(self, x: Symbol, batch: tuple[int, ...], cells: Cells) -> Symbol:
         """A result that shares memory with `x` or not, depending on strides."""
@@ -82,7 +81,7 @@ class Trace:
 
     def overwrite(self, x: Symbol, value: Symbol) -> None:
         if any(_memory(x.cells) is memory for memory in self._maybe_shared):
-            raise Unfusable("it writes to an input or to a reshaped tensor")
+            raise Unfusable("it writes to a reshaped tensor")
         if value.batch != x.batch:
             raise Unfusable("it broadcasts across the batch")
         x.cells[...] = value.cells

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from batchops._derivatives import rules_math, rules_shape  # noqa: F401  (they fill RULES)
+from batchops._derivatives import rules_composite, rules_tensor  # noqa: F401  (they fill RULES)
+from batchops._derivatives.blanks import Blanks
 from batchops._derivatives.effects import Effects, is_plain, locate, name_of
 from batchops._derivatives.exact import EXACT
-from batchops._derivatives.program import Program
+from batchops._derivatives.program import MAX_STEPS, Program
 from batchops._derivatives.reach import Reach
-from batchops._derivatives.rules import RULES, spellings
+from batchops._derivatives.rules import IN_PLACE, RULES, spellings
+from batchops._derivatives.rules_turned import Turned, apply_turned
 from batchops._derivatives.symbols import Symbol, Trace, Unfusable
 from batchops._derivatives.tape import Replay, collect
 
@@ -23,6 +25,7 @@ _FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device",
 _DESCRIBES = {function for name in _FACTS for function in spellings(name)}
 _CHANGES = (Tensor.requires_grad_, Tensor.register_hook, Tensor.backward, Tensor.detach_)
 _REATTACH = {Tensor.clone, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_INDEXES = (Tensor.__getitem__, Tensor.__setitem__)
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 Operands = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
@@ -51,6 +54,7 @@ class _Tracer(TorchFunctionMode):
     def __init__(self, trace: Trace, reach: Reach, effects: Effects) -> None:
         super().__init__()
         self.trace, self.reach, self.effects = trace, reach, effects
+        self.blanks = Blanks(trace)
         self.failure: str | None = None  # kept here, since the model may swallow the exception
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,7 +72,16 @@ class _Tracer(TorchFunctionMode):
             raise Unfusable("it runs under no_grad or in a custom autograd.Function")
         if torch.is_autocast_enabled("cpu"):
             raise Unfusable("it runs under the model's own autocast")
+        if func in _INDEXES or func in IN_PLACE:
+            self.blanks.promote(args[0])
+        args, kwargs = self.blanks.replace((args, kwargs))
         tensors = collect((args, kwargs))
+        result = self._apply_to(tensors, func, args, kwargs)
+        if func not in _DESCRIBES:
+            self.blanks.note(func, tensors, result)
+        return result
+
+    def _apply_to(self, tensors: list[Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         constants = [tensor for tensor in tensors if not isinstance(tensor, Symbol)]
         for tensor in constants:
             if not is_plain(tensor) or not tensor.is_cpu:
@@ -79,9 +92,12 @@ class _Tracer(TorchFunctionMode):
             return self._apply_to_constants(func, args, kwargs, constants)
         if func not in _REATTACH and any(isinstance(x, Symbol) and x.detached for x in tensors):
             raise Unfusable("it takes a detached tensor")
+        kwargs = {_ALIASES.get(key, key): value for key, value in kwargs.items()}
+        if any(isinstance(x, Turned) for x in tensors):
+            return apply_turned(func, args, kwargs)
         if func not in RULES:
             raise Unfusable("it has no fused kernel")
-        return RULES[func](*args, **{_ALIASES.get(key, key): kwargs[key] for key in kwargs})
+        return RULES[func](*args, **kwargs)
 
     def _apply_to_constants(
         self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
@@ -102,6 +118,8 @@ class _Tracer(TorchFunctionMode):
 def _output_cells(output: Any, trace: Trace) -> Any:
     parts = output if isinstance(output, (tuple, list)) and output else [output]
     for part in parts:
+        if isinstance(part, Turned):
+            raise Unfusable("its output does not have its inputs' batch shape")
         if not isinstance(part, Symbol) or part.detached or part.cells.size == 0:
             raise Unfusable("its output does not depend on its inputs")
         if part.batch != trace.batch:
@@ -127,5 +145,7 @@ def trace_model(model: Callable[..., Any], reach: Reach, trace: Trace) -> Traced
         raise Unfusable(tracer.failure or "it is random")
     if changed:
         raise Unfusable(f"calling it changes {', '.join(sorted(changed))}")
-    program, parameters = trace.builder.finish(_output_cells(output, trace))
+    program, parameters = trace.builder.finish(_output_cells(tracer.blanks.replace(output), trace))
+    if len(program) > MAX_STEPS:
+        raise Unfusable(f"it has {len(program)} steps, and the kernels take {MAX_STEPS}")
     return Traced(program, trace.tape.replay(trace.contexts + parameters), trace)
