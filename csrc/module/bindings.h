@@ -7,6 +7,7 @@ namespace batchops {
 
 void bind_guards(pybind11::module_& module);
 void bind_isa(pybind11::module_& module);
+void bind_sequences(pybind11::module_& module);
 void bind_strides(pybind11::module_& module);
 
 }  // namespace batchops

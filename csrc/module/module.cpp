@@ -3,5 +3,6 @@
 PYBIND11_MODULE(_C, module) {
   batchops::bind_guards(module);
   batchops::bind_isa(module);
+  batchops::bind_sequences(module);
   batchops::bind_strides(module);
 }

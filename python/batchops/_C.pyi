@@ -1,5 +1,8 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
+
+import numpy as np
+import numpy.typing as npt
 
 def supported_isas() -> list[str]: ...
 
@@ -40,3 +43,16 @@ class GuardedCache:
     def __len__(self) -> int: ...
 
 def may_overlap_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool: ...
+def pad_sequences(
+    samples: tuple[Any, ...],
+    field: str,
+    convert: Callable[[Any], Any],
+    value: int,
+    left: bool,
+    multiple_of: int,
+    max_length: int | None,
+    /,
+) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.bool_]]: ...
+def join_sequences(
+    samples: tuple[Any, ...], convert: Callable[[Any], Any], separator: int | None, /
+) -> npt.NDArray[np.int64]: ...

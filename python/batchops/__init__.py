@@ -18,10 +18,14 @@ from batchops._permutations.permute import apply_permutation, permute_copy_
 from batchops._permutations.randperm import invert_permutation, randperm_batched
 from batchops._permutations.shuffle import shuffle, shuffle_
 from batchops._permutations.weights import shuffle_weights_
+from batchops._tokens.collator import Collator
+from batchops._tokens.masking import mask_tokens
+from batchops._tokens.sequences import pack_sequences, pad_batch
 
 __version__ = "0.1.0"
 __all__ = [
     "MLP",
+    "Collator",
     "Derivatives",
     "Explanation",
     "apply_permutation",
@@ -33,6 +37,9 @@ __all__ = [
     "invert_permutation",
     "jacobian",
     "laplacian",
+    "mask_tokens",
+    "pack_sequences",
+    "pad_batch",
     "parameter_jacobian",
     "permute_copy_",
     "randperm_batched",

@@ -1,6 +1,7 @@
 """Describes the build, and compares every op on each device with plain torch on the CPU."""
 
 import copy
+import itertools
 import warnings
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ Comparisons = Iterator[tuple[str, Tensor, Tensor]]  # what is tested, our result
 
 # Row 0 of seed 0, for a short and a long row. Every machine must draw these.
 _KNOWN_STARTS = {9: [7, 4, 0, 6, 1, 2], 1025: [291, 158, 183, 140, 719, 331]}
+_KNOWN_MASKING = [0, 103, 3209, 3, 4, 103]
 
 
 def describe_build() -> str:
@@ -46,7 +48,7 @@ def _check_device(device: str) -> bool:
         with warnings.catch_warnings():
             # A Metal op that falls back gives right answers, but is a failure here.
             warnings.filterwarnings("error", "batchops will run")
-            for name, got, expected in _permutations(device):
+            for name, got, expected in itertools.chain(_permutations(device), _tokens(device)):
                 verdicts.append(report_verdict(name, torch.equal(got.cpu(), expected)))
             for name, got, expected in _derivatives(device):
                 verdicts.append(
@@ -81,6 +83,26 @@ def _permutations(device: str) -> Comparisons:
 def _restored(weight: Tensor) -> Tensor:
     batchops.shuffle_weights_({"weight": weight}, linear="unit", seed=0, inverse=True)
     return weight
+
+
+def _tokens(device: str) -> Comparisons:
+    rows = [torch.randint(1, 99, (length,)) for length in (300, 1, 77)]
+    ids, joined = nn.utils.rnn.pad_sequence(rows, batch_first=True), torch.cat(rows)
+    padded, mask = batchops.pad_batch([row.tolist() for row in rows], device=device)
+    yield "pad_batch", padded, ids
+    yield "the mask of pad_batch", mask, ids != 0
+    blocks, _ = batchops.pack_sequences([row.to(device) for row in rows], 9)
+    yield "pack_sequences", blocks, joined.view(-1, 9)
+
+    def masked(ids: Tensor, protected: list[int]) -> Tensor:
+        results = batchops.mask_tokens(
+            ids, mask_id=103, vocab_size=30522, probability=0.75, protected=protected, seed=0
+        )
+        return torch.stack(results)
+
+    known = masked(torch.arange(6, device=device), [])[0]
+    yield "the masking stream", known, torch.tensor(_KNOWN_MASKING)
+    yield "mask_tokens", masked(padded, [0]), masked(ids, [0])
 
 
 def _derivatives(device: str) -> Comparisons:

@@ -69,6 +69,12 @@ def _permute_copy_() -> Iterator[Arguments]:
         yield [x], [x], _perm(x).int(), [1], [0], [], inverse
 
 
+def _mask_tokens() -> Iterator[Arguments]:
+    ids = _counting(3, 401) % 97
+    yield ids, _key(), 103, 2**32 - 5, 0.9
+    yield ids.int(), _key() + _counting(3), 103, 30522, 0.5, ids % 5 == 0, _counting(9)
+
+
 TRIALS: dict[str, Callable[[], Iterator[Arguments]]] = {
     "randperm_batched": _randperm_batched,
     "randperm_batched_": _randperm_batched_,
@@ -77,4 +83,5 @@ TRIALS: dict[str, Callable[[], Iterator[Arguments]]] = {
     "shuffle_weights_": _shuffle_weights_,
     "apply_permutation": _apply_permutation,
     "permute_copy_": _permute_copy_,
+    "mask_tokens": _mask_tokens,
 }

@@ -1,0 +1,211 @@
+"""A collate function for tokenized text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from batchops import _C
+from batchops._arguments import as_int
+from batchops._native import ops
+from batchops._random import draw_key
+from batchops._tokens.masking import as_probability
+from batchops._tokens.sequences import as_readable, as_samples, gather_on_cpu, is_left
+from batchops._tokens.transfer import move_together
+
+Column = tuple[Any, ...]
+_UNREADABLE = (TypeError, ValueError, RuntimeError, OverflowError)
+
+
+class Batch(dict[str, Tensor]):
+    """A dict of tensors, which are also its attributes."""
+
+    def to(self, device: Device, non_blocking: bool = False) -> "Batch":
+        """Moves every field in one transfer, in place as transformers' batches do.
+
+        A transfer to CUDA never blocks, whatever `non_blocking` says.
+        """
+        tensors = {field: value for field, value in self.items() if isinstance(value, Tensor)}
+        self.update(zip(tensors, move_together(list(tensors.values()), device), strict=True))
+        return self
+
+    def __getattr__(self, field: str) -> Tensor:
+        if field not in self:
+            raise AttributeError(f"the batch has no field {field!r}")
+        return self[field]
+
+
+class Collator:
+    """Pads tokenized samples into a batch: a `collate_fn`, or a Trainer's `data_collator`.
+
+    Args:
+        tokenizer: A transformers tokenizer, or anything with the same attributes.
+        mlm_probability: Mask this share of the tokens, other than padding and special ones, and
+            put the originals in `labels`.
+        multiple_of: Round the width up to a multiple of this.
+        device: Where to send the batch, in one transfer.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        mlm_probability: float | None = None,
+        multiple_of: int | None = None,
+        device: Device = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.mlm_probability = mlm_probability
+        self.multiple_of = 1 if multiple_of is None else as_int(multiple_of, "multiple_of")
+        self.device = None if device is None else torch.device(device)
+        if self.multiple_of < 1:
+            raise ValueError(f"multiple_of must be at least 1, but is {multiple_of}")
+        self._token_id("pad")
+        if mlm_probability is not None:
+            self.mlm_probability = as_probability(mlm_probability, "mlm_probability")
+            self._token_id("mask")
+
+    def __call__(self, samples: Any) -> Batch:
+        columns = _columns(samples)
+        if self.mlm_probability is None:
+            batch = self._pad(columns)
+            for field in ("label", "label_ids"):
+                if field in batch:
+                    batch["labels"] = batch.pop(field)
+        else:
+            for unused in ("labels", "offset_mapping"):
+                columns.pop(unused, None)
+            batch = self._pad(columns)
+            batch["input_ids"], batch["labels"] = self._mask(batch)
+        return batch if self.device is None else batch.to(self.device)
+
+    # The tokenizer is read at each call, because scripts often change it after making the collator.
+    def _token_id(self, role: str) -> int:
+        name = f"{role}_token_id"
+        token_id = getattr(self.tokenizer, name, None)
+        if token_id is None:
+            raise ValueError(f"the tokenizer has no {role} token; set tokenizer.{role}_token")
+        return as_int(token_id, name)
+
+    def _pad(self, columns: dict[str, Column]) -> Batch:
+        tokenizer = self.tokenizer
+        left = is_left(getattr(tokenizer, "padding_side", "right"), "the tokenizer's padding_side")
+        fillers = {
+            "input_ids": self._token_id("pad"),
+            "token_type_ids": getattr(tokenizer, "pad_token_type_id", 0),
+            "attention_mask": 0,
+            "special_tokens_mask": 1,
+        }
+        batch, masks = Batch(), {}
+        for field, column in columns.items():
+            column, _ = gather_on_cpu(column)
+            if field not in fillers:
+                batch[field] = _stack(column, field)
+                continue
+            padded, masks[field] = _C.pad_sequences(
+                column, field, as_readable, fillers[field], left, self.multiple_of, None
+            )
+            batch[field] = torch.from_numpy(padded)
+        is_token = masks.pop("input_ids")
+        for field, mask in masks.items():
+            _require_same_lengths(mask, is_token, field)
+        wanted = getattr(tokenizer, "model_input_names", ["attention_mask"])
+        if "attention_mask" in wanted and "attention_mask" not in batch:
+            batch["attention_mask"] = torch.from_numpy(is_token.astype(np.int64))
+        return batch
+
+    def _mask(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        marked = batch.pop("special_tokens_mask", None)
+        special_ids = np.array([self._token_id("pad"), *self.tokenizer.all_special_ids], np.int64)
+        return ops.mask_tokens.default(  # type: ignore[no-any-return]
+            batch["input_ids"],
+            draw_key(None, None, "cpu"),  # a DataLoader seeds this anew for each worker and epoch
+            self._token_id("mask"),
+            len(self.tokenizer),
+            self.mlm_probability,
+            None if marked is None else marked.bool(),
+            torch.from_numpy(special_ids),
+        )
+
+
+def _columns(samples: Any) -> dict[str, Column]:
+    """Each field's value in every sample. A sample that is not a mapping is its own input_ids."""
+    if isinstance(samples, Mapping):
+        columns = {field: as_samples(column, field) for field, column in samples.items()}
+        if len(set(map(len, columns.values()))) > 1:
+            counts = {field: len(column) for field, column in columns.items()}
+            raise ValueError(f"the fields must have equally many samples, but have {counts}")
+    elif isinstance((samples := as_samples(samples, "samples"))[0], Mapping):
+        try:
+            columns = {field: tuple([each[field] for each in samples]) for field in samples[0]}
+        except (LookupError, TypeError):
+            _require_same_fields(samples)
+            raise
+        if len(set(map(len, samples))) > 1:
+            _require_same_fields(samples)
+    else:
+        columns = {"input_ids": samples}
+    if "input_ids" not in columns:
+        raise ValueError(f"sample 0 has no field input_ids, only {list(columns)}; tokenize it")
+    return columns
+
+
+def _require_same_fields(samples: Column) -> None:
+    for number, sample in enumerate(samples):
+        if not isinstance(sample, Mapping):
+            raise TypeError(f"sample {number} must be a dict, not {type(sample).__name__}")
+        for field in (*samples[0], *sample):
+            if (field in sample) != (field in samples[0]):
+                lacks, has = (0, number) if field in sample else (number, 0)
+                raise ValueError(f"sample {lacks} has no field {field}, but sample {has} does")
+
+
+def _require_same_lengths(mask: Any, is_token: Any, field: str) -> None:
+    if mask.shape != is_token.shape or mask.tobytes() != is_token.tobytes():
+        lengths, expected = mask.sum(1), is_token.sum(1)
+        number = (lengths != expected).argmax()
+        raise ValueError(
+            f"sample {number} of {field} has {lengths[number]} items, "
+            f"but its input_ids has {expected[number]}"
+        )
+
+
+def _stack(column: Column, field: str) -> Tensor:
+    """A field that is not padded, such as the label, in the dtype that a loss expects."""
+    try:
+        stacked = _as_one_tensor(column)
+    except _UNREADABLE as error:
+        _require_alike(column, field)
+        raise TypeError(f"the samples of {field} cannot be stacked: {error}") from None
+    if stacked.dtype is torch.float64:
+        return stacked.to(torch.get_default_dtype())
+    is_integer = not (stacked.is_floating_point() or stacked.is_complex())
+    return stacked.long() if is_integer and stacked.dtype is not torch.bool else stacked
+
+
+def _as_one_tensor(column: Column) -> Tensor:
+    if isinstance(column[0], Tensor):
+        return torch.stack([torch.as_tensor(value, device="cpu") for value in column])
+    if isinstance(column[0], np.ndarray):
+        return torch.from_numpy(np.array(column))
+    return torch.tensor(column, device="cpu")
+
+
+def _require_alike(column: Column, field: str) -> None:
+    shapes = []
+    for number, value in enumerate(column):
+        try:
+            shapes.append(list(_as_one_tensor((value,)).shape[1:]))
+        except _UNREADABLE:
+            raise TypeError(
+                f"sample {number} of {field} must hold numbers that fit in 64 bits, "
+                f"but is {value!r:.60}"
+            ) from None
+        if shapes[number] != shapes[0]:
+            raise ValueError(
+                f"sample {number} of {field} has shape {shapes[number]}, but sample 0 has "
+                f"{shapes[0]}; this field is not padded"
+            ) from None
