@@ -283,6 +283,29 @@ def test_tensors_with_a_row_for_each_sample_are_held_constant():
     )
 
 
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda z, x: z.expand(len(x), -1),
+        lambda z, x: z[None].repeat(len(x), 1),
+        lambda z, x: z * torch.ones(len(x), 1).to(x),
+        lambda z, x: (x.new_full((len(x), 2), 0.5) - z).sin(),
+    ],
+)
+def test_code_shared_by_all_samples_is_not_stored_for_each(spread):
+    model = Net(
+        lambda s, x: s.net(torch.cat([x, spread(s.code, x)], 1)),
+        code=parameter(2),
+        net=chain(5, 4, 1),
+    )
+    for batch in (7, 2, 1):
+        assert_fused(model, points(batch, 3))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        x = points(7, 3)
+        batchops.laplacian(model, x).sum().backward()
+    assert not [event.name for event in profile.events() if [7, 2] in event.input_shapes]
+
+
 def test_mlp_of_plain_tensors():
     weights = [points(5, 3).requires_grad_(), points(2, 5).requires_grad_()]
     bias = points(5).requires_grad_()

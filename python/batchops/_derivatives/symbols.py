@@ -68,6 +68,7 @@ class Trace:
         self.described: list[Tensor] = []  # whose shape, dtype or device mattered
         self.indices: list[Tensor] = []  # whose contents mattered
         self.contexts: list[int] = []  # tape numbers of per-sample tensors that the model holds
+        self.rows: dict[int, Tensor] = {}  # by id, for constants whose rows are all the same
         self._maybe_shared: list[Cells] = []
         self.inputs = [
             Symbol(self, self.batch, self.builder.add(Input(x.shape[-1], index)))
@@ -114,6 +115,10 @@ class Trace:
             if value.batch != like.batch or (rank and value.cells.ndim != like.cells.ndim):
                 raise Unfusable("it broadcasts across the batch")
             return value
+        if id(value) in self.rows and (value.ndim, like.batch) == (like.ndim, self.batch):
+            self.described.append(value)
+            self.depends_on_batch = broadcast = True
+            value = self.rows[id(value)]
         value = self.convert(value)
         shape = (1,) * (rank + like.cells.ndim - value.ndim) + tuple(value.shape)
         if rank and len(shape) != rank + like.cells.ndim:

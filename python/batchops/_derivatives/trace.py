@@ -20,6 +20,7 @@ from batchops._derivatives.rules import IN_PLACE, RULES, spellings
 from batchops._derivatives.rules_turned import Turned, apply_turned
 from batchops._derivatives.symbols import Symbol, Trace, Unfusable
 from batchops._derivatives.tape import Replay, collect
+from batchops._derivatives.uniform import note_uniform
 
 _FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_cuda")
 _DESCRIBES = {function for name in _FACTS for function in spellings(name)}
@@ -79,6 +80,7 @@ class _Tracer(TorchFunctionMode):
         result = self._apply_to(tensors, func, args, kwargs)
         if func not in _DESCRIBES:
             self.blanks.note(func, tensors, result)
+            note_uniform(self.trace, func, args, kwargs, result)
         return result
 
     def _apply_to(self, tensors: list[Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
