@@ -8,17 +8,12 @@ import random
 import numpy as np
 import pytest
 import torch
+from model_checks import Net, around, assert_close, assert_matches, by_autograd, chain, points
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import batchops
-from model_checks import Net, around, assert_close, assert_matches, by_autograd, chain, points
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 class Cube(torch.autograd.Function):

@@ -8,7 +8,7 @@ import pytest
 
 @pytest.mark.parametrize("page", ["derivatives.md", "models.md"])
 def test_code_blocks(page, capsys):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
+    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
     code, shown = (re.findall(f"```{kind}\n(.*?)```", text, re.S) for kind in ("python", "text"))
     assert code
     exec("".join(code), {"__name__": "page"})

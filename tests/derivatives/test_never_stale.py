@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from model_checks import around, assert_close, by_autograd, chain, points
 from torch import nn
 from torch.nn import functional as F
 
 import batchops
 from batchops._derivatives import plans
-from model_checks import around, assert_close, by_autograd, chain, points
 
 X = torch.linspace(-1, 1, 12, dtype=torch.float64).view(4, 3)
 SCALE = 1.0

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from model_checks import around, assert_close, assert_matches, by_autograd, chain, points
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 import batchops
-from model_checks import around, assert_close, assert_matches, by_autograd, chain, points
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct")
 

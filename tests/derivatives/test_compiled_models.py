@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from model_checks import around, assert_close, by_autograd, chain, points
 from torch import nn
 
 import batchops
 from batchops._derivatives import reading
-from model_checks import around, assert_close, by_autograd, chain, points
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from model_checks import around, assert_close, chain, points
 from torch import nn
 
 import batchops
-from model_checks import around, assert_close, chain, points
 
 
 def by_autograd(model, x, named):

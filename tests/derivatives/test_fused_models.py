@@ -7,11 +7,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from model_checks import Net, around, assert_close, assert_matches, by_autograd, chain, points
 from torch import nn
 from torch.nn import functional as F
 
 import batchops
-from model_checks import Net, around, assert_close, assert_matches, by_autograd, chain, points
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
 
@@ -26,11 +26,6 @@ ACTIVATIONS = [
     lambda h: torch.exp(-(h**2) / 2),
     *(nn.Softplus(-2, 1), nn.Softplus(2, math.inf), nn.LogSigmoid()),
 ]
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 def assert_fused(model, *inputs, **options):
@@ -300,7 +295,7 @@ def test_code_shared_by_all_samples_is_not_stored_for_each(spread):
     )
     for batch in (7, 2, 1):
         assert_fused(model, points(batch, 3))
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
         x = points(7, 3)
         batchops.laplacian(model, x).sum().backward()
     assert not [event.name for event in profile.events() if [7, 2] in event.input_shapes]
