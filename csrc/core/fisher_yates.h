@@ -65,7 +65,8 @@ BATCHOPS_INLINE void draw_partners(uint32_t word, uint32_t n, uint32_t first, ui
 // Turns partners into the first entries of the permutation. `unplaced` starts as 0, 1, ..., n - 1.
 template <typename Row>
 BATCHOPS_INLINE void swap_row(Row row, Row unplaced, uint32_t steps) {
-  for (uint32_t step = 0; step < steps; ++step) {
+  BATCHOPS_UNROLL_BY_4
+  for (uint64_t step = 0; step < steps; ++step) {
     const uint32_t partner = row[step];
     row[step] = unplaced[partner];
     unplaced[partner] = unplaced[step];

@@ -23,3 +23,9 @@
 
 // A struct argument. Metal wants the address space of every reference.
 #define BATCHOPS_IN(Type) BATCHOPS_THREAD const Type&
+
+#if defined(__clang__) || defined(__CUDACC__) || defined(__METAL_VERSION__)
+#define BATCHOPS_UNROLL_BY_4  // these unroll without being asked
+#else
+#define BATCHOPS_UNROLL_BY_4 _Pragma("GCC unroll 4")
+#endif

@@ -20,7 +20,7 @@ constexpr uint32_t kMostStepsInLanes = 3 * kBatchRows;
 constexpr uint32_t kMostInverseStepsInLanes = 2 * kBatchRows;
 
 constexpr auto kIdentity = [] {
-  std::array<uint32_t, kLongestShortRow> identity{};
+  std::array<uint16_t, kLongestShortRow> identity{};
   for (uint32_t i = 0; i < identity.size(); ++i) identity[i] = i;
   return identity;
 }();
@@ -36,7 +36,7 @@ BATCHOPS_INLINE void for_each_word(uint32_t n, uint32_t steps, const Visit& visi
 }
 
 void draw_partners_of_row(RowStream<uint32_t> stream, uint32_t n, uint32_t steps,
-                          uint32_t* partners) {
+                          uint16_t* partners) {
   using Blocks = Words<1>;
   const RowStream<Blocks> in_every_lane{
       {stream.key.low, stream.key.high}, {stream.row.low, stream.row.high}, n};
@@ -108,11 +108,18 @@ void unswap_in_lanes(Column* columns, uint32_t n) {
   }
 }
 
-void swap_or_unswap(uint32_t* row, uint32_t n, uint32_t steps, bool inverse) {
+void swap_or_unswap(uint16_t* row, uint32_t n, uint32_t steps, bool inverse) {
   if (inverse) return unswap_row(row, n);
-  uint32_t unplaced[kLongestShortRow];
-  std::memcpy(unplaced, kIdentity.data(), n * sizeof(uint32_t));
+  alignas(kVectorBytes) uint16_t unplaced[kLongestShortRow];
+  std::memcpy(unplaced, kIdentity.data(), n * sizeof(uint16_t));
   swap_row(row, unplaced, steps);
+}
+
+// Eight entries of eight rows.
+BATCHOPS_INLINE Squares<uint16_t> rows_of(const Column* columns, int row, int column) {
+  return Squares<uint16_t>::transposed([&](int i) {
+    return load<Vec<uint16_t, 8>>(reinterpret_cast<const uint16_t*>(columns + column + i) + row);
+  });
 }
 
 BATCHOPS_INLINE void store_widened(uint32_t* to, Vec<uint16_t, 8> entries) {
@@ -129,10 +136,7 @@ void transpose(const Column* columns, int rows, int count, uint32_t* out) {
   // A partial block spills into the rows after it, so it goes first and they overwrite the spill.
   for (int column = (count - 1) / 8 * 8; column >= 0; column -= 8) {
     for (int row = 0; row < rows; row += 8) {
-      const auto square = Squares<uint16_t>::transposed([&](int i) {
-        return load<Vec<uint16_t, 8>>(reinterpret_cast<const uint16_t*>(columns + column + i) +
-                                      row);
-      });
+      const Squares<uint16_t> square = rows_of(columns, row, column);
 #pragma GCC unroll 8
       for (int i = 0; i < 8; ++i) {
         if (row + i < rows) store_widened(out + (row + i) * count + column, square.rows[i]);
@@ -141,12 +145,28 @@ void transpose(const Column* columns, int rows, int count, uint32_t* out) {
   }
 }
 
+// Takes eight rows of partners at a time, which stay in the first-level cache while swapped.
+void swap_row_by_row(const Column* columns, int rows, uint32_t n, int count, bool inverse,
+                     uint32_t* out) {
+  alignas(kVectorBytes) uint16_t eight[8][kLongestShortRow + kBatchRows];
+  for (int row = 0; row < rows; row += 8) {
+    for (int column = 0; column < count; column += 8) {
+      const Squares<uint16_t> square = rows_of(columns, row, column);
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) store(eight[i] + column, square.rows[i]);
+    }
+    const int taken = std::min(rows - row, 8);
+    for (int i = 0; i < taken; ++i) swap_or_unswap(eight[i], n, count, inverse);
+    for (int i = 0; i < taken; ++i) std::copy_n(eight[i], count, out + (row + i) * count);
+  }
+}
+
 void draw_row(const Stream& stream, int64_t row, uint32_t n, RowSlice slice, uint32_t* out) {
-  uint32_t entries[kLongestShortRow];
+  uint16_t entries[kLongestShortRow];
   const uint32_t steps = stream.inverse ? n : slice.first + slice.count;
   draw_partners_of_row(stream.of_row(row, n), n, steps, entries);
   swap_or_unswap(entries, n, steps, stream.inverse);
-  std::memcpy(out, entries + slice.first, slice.count * sizeof(uint32_t));
+  std::copy_n(entries + slice.first, slice.count, out);
 }
 
 void draw_batch(const Stream& stream, int64_t first_row, int rows, uint32_t n, uint32_t count,
@@ -154,13 +174,11 @@ void draw_batch(const Stream& stream, int64_t first_row, int rows, uint32_t n, u
   Column columns[kLongestShortRow + 8];
   draw_partners_of_batch(stream, first_row, rows, n, count, columns);
   for (int i = 0; i < 7; ++i) columns[count + i] = Column{};
-  const bool in_lanes = count <= (stream.inverse ? kMostInverseStepsInLanes : kMostStepsInLanes);
-  if (in_lanes) stream.inverse ? unswap_in_lanes(columns, n) : swap_in_lanes(columns, count);
-  transpose(columns, rows, count, out);
-  if (in_lanes) return;
-  for (int row = 0; row < rows; ++row, out += count) {
-    swap_or_unswap(out, n, count, stream.inverse);
+  if (count > (stream.inverse ? kMostInverseStepsInLanes : kMostStepsInLanes)) {
+    return swap_row_by_row(columns, rows, n, count, stream.inverse, out);
   }
+  stream.inverse ? unswap_in_lanes(columns, n) : swap_in_lanes(columns, count);
+  transpose(columns, rows, count, out);
 }
 
 }  // namespace
