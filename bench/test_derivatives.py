@@ -4,6 +4,7 @@ The parameters require grad, as a user's do. Peers that need no backward run und
 only helps them. Each result is checked against batchops before it is timed.
 """
 
+import copy
 import functools
 import itertools
 
@@ -24,8 +25,18 @@ class Workload:
         for features, width in itertools.pairwise(widths):
             layers += [nn.Linear(features, width, dtype=dtype), nn.Tanh()]
         self.model = nn.Sequential(*layers[:-1])
-        self.layers = [(layer.weight, layer.bias) for layer in self.model[::2]]
         self.x = torch.randn(batch, widths[0], dtype=dtype)
+
+    @property
+    def layers(self):
+        return [(layer.weight, layer.bias) for layer in self.model[::2]]
+
+    def on(self, device):
+        if device.type == "mps" and self.dtype == torch.float64:
+            pytest.skip("MPS has no float64")
+        moved = copy.deepcopy(self)
+        moved.model, moved.x = moved.model.to(device), moved.x.to(device)
+        return moved
 
     def __str__(self):
         suffix = " float64" if self.dtype == torch.float64 else ""
@@ -51,12 +62,26 @@ def chain_reverse(layers, x):
     return adjoints
 
 
-def chain_rule(work, compiled):
+def chain_laplacian(layers, x):
+    tangents, laplacian = layers[0][0].T, 0
+    for (weight, bias), (following, _) in itertools.pairwise(layers):
+        x = torch.addmm(bias, x, weight.T).tanh()
+        slope = 1 - x * x
+        laplacian = (slope * (laplacian - 2 * x * tangents.square().sum(-2))) @ following.T
+        tangents = (tangents * slope[:, None]) @ following.T
+    return laplacian
+
+
+def compiled(function, work, mode):
+    if mode == "reduce-overhead" and not work.x.is_cuda:
+        pytest.skip("graphs need CUDA")
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, mode=mode)
+
+
+def chain_rule(work, mode=None):
     rule = chain_forward if work.widths[0] <= work.widths[-1] else chain_reverse
-    if compiled:
-        torch.compiler.reset()
-        rule = torch.compile(rule, dynamic=False)
-    return functools.partial(rule, work.layers, work.x)
+    return functools.partial(compiled(rule, work, mode) if mode else rule, work.layers, work.x)
 
 
 def with_jax(build):
@@ -64,6 +89,9 @@ def with_jax(build):
 
     def contender(work):
         jax = pytest.importorskip("jax")
+        if not work.x.is_cpu and jax.default_backend() == "cpu":
+            pytest.skip("JAX has no GPU")
+        device = jax.devices("cpu" if work.x.is_cpu else None)[0]
 
         def net(layers, x):
             for weight, bias in layers[:-1]:
@@ -71,12 +99,13 @@ def with_jax(build):
             return x @ layers[-1][0] + layers[-1][1]
 
         def array(tensor):
-            return jax.numpy.asarray(tensor.detach().numpy())
+            return jax.device_put(tensor.detach().cpu().numpy(), device)
 
         jax.config.update("jax_enable_x64", work.dtype == torch.float64)
+        jax.config.update("jax_default_matmul_precision", "highest")  # no TF32, as in torch
         layers, x = [(array(weight.T), array(bias)) for weight, bias in work.layers], array(work.x)
-        compiled = jax.jit(build(jax, net))
-        return lambda: compiled(layers, x).block_until_ready()
+        jitted = jax.jit(build(jax, net))
+        return lambda: jitted(layers, x).block_until_ready()
 
     return contender
 
@@ -93,8 +122,9 @@ JACOBIAN = {
     "batchops": public("jacobian"),
     "vmap(jacfwd)": per_sample(jacfwd),
     "vmap(jacrev)": per_sample(jacrev),
-    "chain rule": functools.partial(chain_rule, compiled=False),
-    "chain rule compiled": functools.partial(chain_rule, compiled=True),
+    "chain rule": chain_rule,
+    "chain rule compiled": functools.partial(chain_rule, mode="default"),
+    "chain rule in CUDA graphs": functools.partial(chain_rule, mode="reduce-overhead"),
     "jax jacfwd": with_jax(lambda jax, net: jax.vmap(jax.jacfwd(net, 1), (None, 0))),
     "jax jacrev": with_jax(lambda jax, net: jax.vmap(jax.jacrev(net, 1), (None, 0))),
 }
@@ -135,6 +165,17 @@ def training_step(laplacian):
     return contender
 
 
+def graphed_training_step(work):
+    loss = compiled(lambda *args: chain_laplacian(*args).square().mean(), work, "reduce-overhead")
+    layers, weights = work.layers, list(work.model.parameters())
+
+    def step():
+        torch.compiler.cudagraph_mark_step_begin()
+        return torch.autograd.grad(loss(layers, work.x), weights, allow_unused=True)[0]
+
+    return step
+
+
 def nested_autograd(model, x):
     x = x.clone().requires_grad_()
     (first,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
@@ -167,6 +208,7 @@ def jax_nested_jvp(jax, net):
 LAPLACIAN_STEP = {
     "batchops": training_step(batchops.laplacian),
     "nested autograd": training_step(nested_autograd),
+    "chain rule in CUDA graphs": graphed_training_step,
     "jax nested jvp": with_jax(jax_nested_jvp),
 }
 
@@ -180,7 +222,9 @@ def measure(benchmark, title, contenders, name, work, needs_grad=False):
     benchmark.group = f"{title} {work}"
     expected, run = contenders["batchops"](work)(), contenders[name](work)
     with torch.set_grad_enabled(needs_grad or name == "batchops"):
-        torch.testing.assert_close(as_tensors(run()), expected, rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(
+            as_tensors(run()), expected, rtol=1e-3, atol=1e-5, check_device=False
+        )
         benchmark(run)
 
 
@@ -198,17 +242,17 @@ def measure(benchmark, title, contenders, name, work, needs_grad=False):
     ],
     ids=str,
 )
-def test_jacobian(benchmark, work, contender):
-    measure(benchmark, "jacobian", JACOBIAN, contender, work)
+def test_jacobian(benchmark, device, work, contender):
+    measure(benchmark, "jacobian", JACOBIAN, contender, work.on(device))
 
 
 @pytest.mark.parametrize("contender", ["batchops", "sgemm alone"])
-def test_share_of_the_sgemm_rate(benchmark, contender):
+def test_share_of_the_sgemm_rate(benchmark, device, contender):
     """A wide Jacobian beside nothing but the four large matrix products that it contains."""
-    work = Workload((3, 256, 256, 256, 1), 8192)
+    work = Workload((3, 256, 256, 256, 1), 8192).on(device)
     benchmark.group = f"jacobian {work} against sgemm"
     weight = work.layers[1][0].detach()
-    hidden, result = torch.randn(2, 4 * work.batch, 256)
+    hidden, result = torch.randn(2, 4 * work.batch, 256, device=device)
     if contender == "batchops":
         benchmark(batchops.jacobian, work.model, work.x)
     else:
@@ -219,21 +263,28 @@ def test_share_of_the_sgemm_rate(benchmark, contender):
 @pytest.mark.parametrize(
     "work", [Workload((12, 64, 64, 8), 1), Workload((3, 64, 64, 64, 1), 4096)], ids=str
 )
-def test_hessian(benchmark, work, contender):
-    measure(benchmark, "hessian", HESSIAN, contender, work)
+def test_hessian(benchmark, device, work, contender):
+    measure(benchmark, "hessian", HESSIAN, contender, work.on(device))
 
 
 @pytest.mark.parametrize("contender", PARAMETER_JACOBIAN)
 @pytest.mark.parametrize(
     "work", [Workload((2, 20, 20, 20, 1), 2540), Workload((3, 64, 64, 64, 3), 1024)], ids=str
 )
-def test_parameter_jacobian(benchmark, work, contender):
-    measure(benchmark, "parameter jacobian", PARAMETER_JACOBIAN, contender, work)
+def test_parameter_jacobian(benchmark, device, work, contender):
+    measure(benchmark, "parameter jacobian", PARAMETER_JACOBIAN, contender, work.on(device))
 
 
 @pytest.mark.parametrize("contender", LAPLACIAN_STEP)
 @pytest.mark.parametrize(
     "work", [Workload((2, 20, 20, 20, 1), 2540), Workload((2, 50, 50, 50, 50, 1), 2601)], ids=str
 )
-def test_laplacian_loss_and_backward(benchmark, work, contender):
-    measure(benchmark, "laplacian and backward", LAPLACIAN_STEP, contender, work, needs_grad=True)
+def test_laplacian_loss_and_backward(benchmark, device, work, contender):
+    measure(
+        benchmark,
+        "laplacian and backward",
+        LAPLACIAN_STEP,
+        contender,
+        work.on(device),
+        needs_grad=True,
+    )

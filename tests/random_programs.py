@@ -53,6 +53,9 @@ class Case:
     def to(self, dtype):
         return self.map(lambda tensor: tensor.detach().to(dtype).requires_grad_())
 
+    def on(self, device):
+        return self.map(lambda tensor: tensor.detach().to(device).requires_grad_())
+
     def fused(self):
         return list(prepare(self.program, self.request)(self.inputs, self.parameters))
 
@@ -88,7 +91,7 @@ def gradients_of(results, tensors, *, create_graph=False):
     loss = sum(0 * tensor.sum() for tensor in tensors)
     for result in results:
         weights = torch.arange(result.numel()).reshape(result.shape).cos().bfloat16()
-        loss = loss + (result * weights.to(result.dtype)).sum()
+        loss = loss + (result * weights.to(result)).sum()
     return torch.autograd.grad(loss, tensors, create_graph=create_graph, retain_graph=True)
 
 

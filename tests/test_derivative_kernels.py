@@ -1,6 +1,7 @@
-"""The fused derivative kernels against float64 autograd."""
+"""The fused derivative kernels of every back end, against float64 autograd on the CPU."""
 
-from dataclasses import replace
+import contextlib
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -9,9 +10,38 @@ from batchops._derivatives import interpret
 from batchops._derivatives.program import Activation, Function, Input, Request
 from random_programs import CONSTANTS, QUANTITIES, Case, gradients_of, mlp, random_case
 
-pytestmark = pytest.mark.kernels
-
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+@dataclass
+class Target:
+    """Where the kernels run."""
+
+    device: torch.device
+    dtypes: list[torch.dtype]  # float32, and float64 where it exists
+    is_emulated: bool
+
+    def require(self, dtype):
+        if dtype not in self.dtypes:
+            pytest.skip("Metal has no float64")
+
+    def shorten(self, case):
+        """The emulator is slow, so it gets little more than one tile of samples."""
+        if not self.is_emulated or case.inputs[0].dim() == 1:
+            return case
+        count = -(-5 // case.inputs[0][0, ..., 0].numel())
+        return replace(case, inputs=[x[:count] for x in case.inputs]).to(case.inputs[0].dtype)
+
+    def fused(self, case):
+        return [result.cpu() for result in case.map(lambda t: t.to(self.device)).fused()]
+
+
+@pytest.fixture
+def target(back_end):
+    device = torch.empty(0).device
+    dtypes = [torch.float32] + [torch.float64] * (back_end not in ("mps", "emulated_metal"))
+    with contextlib.nullcontext() if device.type == "cpu" else torch.device("cpu"):
+        yield Target(device, dtypes, back_end.startswith("emulated"))
 
 
 def assert_near(actual, expected, dtype):
@@ -19,22 +49,22 @@ def assert_near(actual, expected, dtype):
     tolerance = TOLERANCES[dtype] * max([1, *(each.abs().max().item() for each in expected)])
     for got, wanted in zip(actual, expected, strict=True):
         assert got.dtype == dtype
-        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=tolerance)
+        torch.testing.assert_close(got.cpu().double(), wanted, rtol=0, atol=tolerance)
 
 
-def assert_matches_autograd(case, *dtypes):
+def assert_matches_autograd(case, target, dtypes=None):
     expected = case.by_autograd()
     gradients = gradients_of(expected, case.tensors)
-    for dtype in dtypes:
-        converted = case.to(dtype)
+    for dtype in dtypes or target.dtypes:
+        converted = case.to(dtype).on(target.device)
         results = converted.fused()
         assert_near(results, expected, dtype)
         assert_near(gradients_of(results, converted.tensors), gradients, dtype)
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_programs(seed):
-    assert_matches_autograd(random_case(seed), torch.float64, torch.float32)
+def test_random_programs(target, seed):
+    assert_matches_autograd(target.shorten(random_case(seed)), target)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -60,19 +90,59 @@ def test_plain_torch_path_on_random_programs(seed):
         pytest.param((2, 9, 9, 1), 40_001, ["laplacian"], id="threads and double totals"),
     ],
 )
-def test_shapes_that_reach_each_path(widths, batch, want):
-    assert_matches_autograd(mlp(widths, (batch,), want), torch.float64, torch.float32)
+def test_shapes_that_reach_each_path(target, widths, batch, want):
+    assert_matches_autograd(target.shorten(mlp(widths, (batch,), want)), target)
+
+
+@pytest.mark.parametrize(
+    ("widths", "batch", "want"),
+    [
+        pytest.param((2, 7, 6, 1), 2045, ["laplacian"], id="two quads a tile"),
+        pytest.param((1, 2, 1), 33_901, ["jacobian"], id="several tiles a block"),
+        pytest.param((2, *[3] * 40, 1), 5, ["laplacian"], id="many tensors and commands"),
+        pytest.param((3, 67, 129, 2), 6, ["hessian"], id="several panels"),
+        pytest.param((20, 64, 64, 20), 6, ["divergence"], id="off chip"),
+        pytest.param((3, 140, 140, 80, 2), 9, ["value", "hessian"], id="wide"),
+        pytest.param((1, 70_000, 1), 2, ["value"], id="rows past 16 bits"),
+        pytest.param(
+            (20, 64, 64, 20), 2200, ["divergence"], id="off chip, again", marks=pytest.mark.slow
+        ),
+        pytest.param((2, 3000, 8, 1), 2500, ["jacobian"], id="chunks", marks=pytest.mark.slow),
+    ],
+)
+def test_shapes_that_reach_each_gpu_path(target, widths, batch, want):
+    assert_matches_autograd(mlp(widths, (batch,), want), target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_wide_net_with_strided_weights_and_some_outputs(target, dtype):
+    case = mlp((3, 140, 140, 140), (3, 2), ["jacobian"]).to(dtype).to(torch.float64)
+    case = replace(case, request=Request(("jacobian",), (2, 0), tuple(range(70, 135))))
+    assert_matches_autograd(
+        case.map(lambda t: t.mT.contiguous().mT if t.dim() > 1 else t), target, [dtype]
+    )
+
+
+@pytest.mark.parametrize(
+    ("batch", "wrt", "outputs"), [((3, 0), (0,), (0,)), ((5,), (), (0,)), ((5,), (1,), ())]
+)
+def test_nothing_to_compute(target, batch, wrt, outputs):
+    case = mlp((2, 4, 2), batch, []).to(torch.float32).on(target.device)
+    case.request = Request(("jacobian", "laplacian"), wrt, outputs)
+    results = case.fused()
+    assert not any(each.any() for each in [*results, *gradients_of(results, case.tensors)])
+    assert case.parameter_jacobian([True] * 4)[0].shape == (*batch, len(outputs), 4, 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("batch", [1, 300])
-def test_half_types_round_only_their_results(dtype, batch):
+def test_half_types_round_only_their_results(target, dtype, batch):
     case = mlp((3, 40, 40, 3), (batch,), QUANTITIES).to(dtype).to(torch.float64)
-    assert_matches_autograd(case, dtype)
+    assert_matches_autograd(target.shorten(case), target, [dtype])
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_strides_do_not_change_the_bits(seed):
+def test_strides_do_not_change_the_bits(target, seed):
     def spread(tensor):
         return torch.stack([tensor, tensor], -1)[..., 1]
 
@@ -80,7 +150,7 @@ def test_strides_do_not_change_the_bits(seed):
         dims = tuple(reversed(range(tensor.dim())))
         return tensor.permute(dims).contiguous().permute(dims)
 
-    case = random_case(seed).to(torch.float32)
+    case = target.shorten(random_case(seed)).to(torch.float32).on(target.device)
     expected = case.fused()
     seeds = [torch.randn_like(result) for result in expected]
     expected += torch.autograd.grad(expected, case.tensors, seeds)
@@ -91,8 +161,8 @@ def test_strides_do_not_change_the_bits(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_parameter_jacobian(seed):
-    case = random_case(seed)
+def test_parameter_jacobian(target, seed):
+    case = target.shorten(random_case(seed))
     needed = [index % 3 != seed % 4 for index in range(len(case.parameters))]
     chosen = [index for index, need in enumerate(needed) if need]
     rows = [x.reshape(-1, x.shape[-1]) for x in case.inputs]
@@ -105,8 +175,8 @@ def test_parameter_jacobian(seed):
         by_func = torch.vmap(one_sample, (None, 0))(case.parameters, rows)
         batch = case.inputs[0].shape[:-1]
         expected = [by_func[index].reshape(*batch, *by_func[index].shape[1:]) for index in chosen]
-    for dtype in torch.float32, torch.float64:
-        converted = case.to(dtype)
+    for dtype in target.dtypes:
+        converted = case.to(dtype).on(target.device)
         results = converted.parameter_jacobian(needed)
         assert [result is not None for result in results] == needed
         results = [results[index] for index in chosen]
@@ -116,11 +186,14 @@ def test_parameter_jacobian(seed):
     )
 
 
-def test_parameter_jacobian_of_a_half_type():
-    case = mlp((3, 20, 2), (50,), []).to(torch.bfloat16)
+@pytest.mark.parametrize("tied", [False, True])
+def test_parameter_jacobian_of_a_half_type(target, tied):
+    case = mlp((3, 20, 20, 20, 2), (50,), []).to(torch.bfloat16).on(target.device)
+    if tied:
+        case.program = (*case.program[:5], replace(case.program[5], weight=2), *case.program[6:])
     wide = case.to(torch.float32)
-    results = case.parameter_jacobian([True] * 4)
-    expected = wide.parameter_jacobian([True] * 4)
+    results = case.parameter_jacobian([True] * 8)
+    expected = wide.parameter_jacobian([True] * 8)
     torch.testing.assert_close(results, [each.bfloat16() for each in expected], rtol=0, atol=0)
 
 
@@ -129,18 +202,20 @@ def error(actual, expected):
 
 
 @pytest.mark.parametrize("function", Function)
-def test_error_is_within_twice_autograds(function):
+def test_error_is_within_twice_autograds(target, function):
     widths = (3, 64, 3) if function == Function.EXP else (3, 64, 64, 3)
-    single = mlp(widths, (500,), QUANTITIES, function).to(torch.float32)
+    single = mlp(widths, (40 if target.is_emulated else 500,), QUANTITIES, function).to(
+        torch.float32
+    )
     double = single.to(torch.float64)
-    results = [single.fused(), single.by_autograd(), double.by_autograd()]
+    results = [target.fused(single), single.by_autograd(), double.by_autograd()]
     for each, case in zip(results, [single, single, double], strict=True):
         each.append(torch.cat([part.flatten() for part in gradients_of(each, case.tensors)]))
     for ours, torchs, exact in zip(*results, strict=True):
         assert error(ours, exact) <= 2 * error(torchs, exact)
 
 
-def activation_orders(function, points, method=Case.fused, constants=None):
+def activation_orders(function, points, method, constants=None):
     """An activation and its three derivatives at each point."""
     constants = constants or CONSTANTS.get(function, ())
     program = (Input(1, 0), Activation(1, 0, function, *constants))
@@ -151,51 +226,55 @@ def activation_orders(function, points, method=Case.fused, constants=None):
 
 
 @pytest.mark.parametrize("function", Function)
-def test_activation_error_is_within_twice_autograds(function):
-    points = torch.linspace(-9, 9, 20_001)
+def test_activation_error_is_within_twice_autograds(target, function):
+    points = torch.linspace(-9, 9, 501 if target.is_emulated else 20_001)
     exact = activation_orders(function, points.double(), Case.by_autograd)
-    ours = activation_orders(function, points)
+    ours = activation_orders(function, points, target.fused)
     torchs = activation_orders(function, points, Case.by_autograd)
     for order in range(4):
         assert error(ours[order], exact[order]) <= 2 * error(torchs[order], exact[order])
-    for got, wanted in zip(activation_orders(function, points.double()), exact, strict=True):
-        torch.testing.assert_close(got, wanted, rtol=4e-15, atol=4e-14)
+    if torch.float64 in target.dtypes:
+        ours = activation_orders(function, points.double(), target.fused)
+        torch.testing.assert_close(ours, exact, rtol=4e-15, atol=4e-14)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("function", [Function.TANH, Function.SIN, Function.ELU])
-def test_relative_accuracy_near_zero(function, dtype):
-    points = -torch.logspace(-30, -0.5, 2000, dtype=dtype)
+def test_relative_accuracy_near_zero(target, function, dtype):
+    target.require(dtype)
+    points = -torch.logspace(-30, -0.5, 200 if target.is_emulated else 2000, dtype=dtype)
     exact = activation_orders(function, points.double(), Case.by_autograd, (1.0, 1.0))[0]
-    ours = activation_orders(function, points, constants=(1.0, 1.0))[0]
+    ours = activation_orders(function, points, target.fused, (1.0, 1.0))[0]
     torch.testing.assert_close(ours.double(), exact, rtol=1.5 * torch.finfo(dtype).eps, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_sine_of_large_arguments(dtype):
-    points = torch.logspace(0, 30, 20_000, dtype=dtype)
-    sine, cosine, *_ = activation_orders(Function.SIN, points, constants=(1.0, 0.0))
-    eps = torch.finfo(dtype).eps
+def test_sine_of_large_arguments(target, dtype):
+    target.require(dtype)
+    points = torch.logspace(0, 30, 500 if target.is_emulated else 20_000, dtype=dtype)
+    sine, cosine, *_ = activation_orders(Function.SIN, points, target.fused, (1.0, 0.0))
+    eps = torch.finfo(dtype).eps * (1 if target.device.type == "cpu" else 2)  # as each GPU promises
     torch.testing.assert_close(sine.double(), points.double().sin(), rtol=0, atol=eps)
     torch.testing.assert_close(cosine.double(), points.double().cos(), rtol=0, atol=eps)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_exp_covers_the_whole_range(dtype):
+def test_exp_covers_the_whole_range(target, dtype):
+    target.require(dtype)
     limits = torch.finfo(dtype)
-    points = (
-        torch.linspace(-1.1, 1.1, 5001, dtype=dtype) * torch.tensor(limits.max, dtype=dtype).log()
-    )
-    ours = activation_orders(Function.EXP, points)[0]
+    points = torch.linspace(-1.1, 1.1, 301 if target.is_emulated else 5001, dtype=dtype)
+    points *= torch.tensor(limits.max, dtype=dtype).log()
+    ours = activation_orders(Function.EXP, points, target.fused)[0]
     torch.testing.assert_close(ours, points.exp(), rtol=2 * limits.eps, atol=5 * limits.tiny)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("function", sorted(set(Function) - {Function.EXP}))
-def test_saturation_is_finite_and_nan_passes(function, dtype):
+def test_saturation_is_finite_and_nan_passes(target, function, dtype):
+    target.require(dtype)
     sizes = torch.tensor([20, 50, 89, 200, 800, 1e4, 1e13, 1e20, 1e38], dtype=dtype)
     points = torch.cat([sizes, -sizes, torch.tensor([torch.nan])])
-    orders = activation_orders(function, points)
+    orders = activation_orders(function, points, target.fused)
     assert all(order[:-1].isfinite().all() for order in orders)
     expected = activation_orders(function, points, Case.by_autograd)
     assert orders[0][-1].isnan()
@@ -211,22 +290,23 @@ def test_saturation_is_finite_and_nan_passes(function, dtype):
         (Function.SOFTPLUS, (2.0, 1.0), 0.5),
     ],
 )
-def test_kinks_follow_autograd(function, constants, kink):
+def test_kinks_follow_autograd(target, function, constants, kink):
     def plain(case):
         return interpret.differentiate(case.program, case.request, case.inputs, case.parameters)
 
-    points = torch.tensor([kink, -kink], dtype=torch.float64)
+    points = torch.tensor([kink, -kink], dtype=target.dtypes[-1])
     expected = activation_orders(function, points, Case.by_autograd, constants)
-    for method in Case.fused, plain:
+    for method in target.fused, plain:
         torch.testing.assert_close(activation_orders(function, points, method, constants), expected)
 
 
 @pytest.mark.parametrize("batch", [3, 50])
-def test_a_nan_stays_in_its_sample(batch):
-    case = mlp((3, 20, 20, 3), (batch,), QUANTITIES)
+def test_a_nan_stays_in_its_sample(target, batch):
+    case = target.shorten(mlp((3, 20, 20, 3), (batch,), QUANTITIES).to(target.dtypes[-1]))
     poisoned = case.inputs[0].detach().clone()
     poisoned[1, 0] = torch.nan
-    others = torch.arange(batch) != 1
-    for clean, result in zip(case.fused(), replace(case, inputs=[poisoned]).fused(), strict=True):
+    others = torch.arange(len(poisoned)) != 1
+    results = target.fused(replace(case, inputs=[poisoned]))
+    for clean, result in zip(target.fused(case), results, strict=True):
         assert result[1].isnan().all()
         assert torch.equal(result[others], clean[others])

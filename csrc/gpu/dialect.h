@@ -12,6 +12,7 @@
 #define GPU_SHARED threadgroup
 #define GPU_PARAMS constant
 #define GPU_UNROLL _Pragma("clang loop unroll(full)")
+#define GPU_UNROLL_BY_4 _Pragma("clang loop unroll_count(4)")
 #else
 #if defined(__CUDACC__)
 // With NDEBUG, <assert.h> leaves this undeclared.
@@ -24,6 +25,7 @@ extern "C" __host__ __device__ void __assert_fail(const char*, const char*, unsi
 #define GPU_SHARED
 #define GPU_PARAMS const
 #define GPU_UNROLL _Pragma("unroll")
+#define GPU_UNROLL_BY_4 _Pragma("unroll 4")
 #endif
 
 namespace batchops {

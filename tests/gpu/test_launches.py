@@ -1,6 +1,8 @@
 """How many kernels each call takes, and what happens past the largest grid."""
 
 import contextlib
+import functools
+import itertools
 
 import pytest
 import torch
@@ -57,6 +59,34 @@ def test_permutations(count_launches):
         (0, lambda: batchops.shuffle(x[:0], 1)),
     ]:
         assert count_launches(call) == launches
+
+
+def tanh_net(*widths):
+    layers = [(torch.nn.Linear(*pair), torch.nn.Tanh()) for pair in itertools.pairwise(widths)]
+    return torch.nn.Sequential(*itertools.chain(*layers))[:-1]
+
+
+@pytest.mark.parametrize(
+    "widths", [(2, 20, 20, 20, 1), (2, 50, 50, 50, 50, 1), (3, 64, 64, 64, 3), (1, 20, 20, 400)]
+)
+def test_derivatives(count_launches, widths):
+    net, x = tanh_net(*widths), torch.randn(3, widths[0])
+    for function in batchops.jacobian, batchops.laplacian, batchops.hessian:
+        assert count_launches(functools.partial(function, net, x)) == 1
+    assert count_launches(lambda: batchops.laplacian(net, x).square().mean().backward()) == 1 + 2
+    assert count_launches(lambda: batchops.jacobian(net, x[:0])) == 0
+
+
+def test_other_derivatives(count_launches):
+    net, x = tanh_net(64, 64, 64), torch.randn(2, 64)
+    assert count_launches(lambda: batchops.jacobian(net, x)) == 1
+    net, x = tanh_net(2, 20, 20, 1), torch.randn(3, 2, requires_grad=True)
+    assert count_launches(lambda: batchops.parameter_jacobian(net, x)) == 1
+    net.requires_grad_(False)
+    assert count_launches(lambda: batchops.laplacian(net, x).sum().backward()) == 1 + 1
+    # Torch multiplies the values, and then the tangents, by each of two large matrices.
+    net = tanh_net(2, 200, 200, 200, 2)
+    assert count_launches(lambda: batchops.jacobian(net, x)) == 5
 
 
 def test_a_model_shaped_like_vgg19(count_launches):

@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "ops/derivatives/operands.h"
+#include "ops/gpu/derivatives/run.h"
 #include "ops/text.h"
 #include "plan/derivatives/cache.h"
 
@@ -18,6 +19,7 @@ class Call {
       : program_(program), inputs_(inputs), parameters_(parameters) {
     require(!inputs.empty(), "inputs must hold at least one tensor");
     dtype_ = dtype_code(inputs[0]);
+    device_ = device_of(inputs[0]);
     with_element_type(ScalarType(dtype_), [](auto) {});
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_tensor(inputs[i], "inputs", i);
@@ -38,6 +40,7 @@ class Call {
   void check_tensor(const Tensor& tensor, const char* list, size_t index) const {
     require(tensor.defined(), list, "[", index, "] must be a tensor");
     describe(tensor, list);
+    if (device_of(tensor) != device_) require_same_device(inputs_[0], "inputs[0]", tensor, list);
     if (dtype_code(tensor) != dtype_) {
       refuse(list, "[", index, "] must have the dtype of inputs[0], ", toString(ScalarType(dtype_)),
              ", but has ", toString(ScalarType(dtype_code(tensor))));
@@ -54,7 +57,7 @@ class Call {
     return shape;
   }
 
-  Tensor allocate(Ints shape) const { return batchops::allocate(shape, dtype_); }
+  Tensor allocate(Ints shape) const { return batchops::allocate(shape, dtype_, device_); }
 
   // Calls body(batch, Stored{}) with the inputs and `more_loads` to load, and `stores` to store.
   template <typename Body>
@@ -85,6 +88,7 @@ class Call {
   Text program_;
   const Tensors &inputs_, &parameters_;
   int32_t dtype_;
+  Device device_;
   std::vector<int64_t> input_widths_;
   std::vector<Ints> parameter_shapes_;
 };
@@ -95,6 +99,10 @@ Tensors derivatives(StringHandle program, const Tensors& inputs, const Tensors& 
   Tensors results;
   for (const Quantity quantity : planned->program.want) {
     results.push_back(call.allocate(call.batched(result_shape(planned->program, quantity))));
+  }
+  if (is_on_gpu(inputs[0])) {
+    gpu::run_plan(planned->plan, {.inputs = inputs, .parameters = parameters, .stores = results});
+    return results;
   }
   call.run({}, results, [&](const auto& batch, auto) { cpu::run_plan(planned->plan, batch, {}); });
   return results;
@@ -122,6 +130,15 @@ Tensors derivatives_backward(StringHandle program, const Tensors& inputs, const 
         call.allocate(shape_of(i < input_count ? inputs[i] : parameters[i - input_count])));
   }
   const size_t per_sample = std::ranges::lower_bound(chosen, input_count) - chosen.begin();
+  if (is_on_gpu(inputs[0])) {
+    gpu::PlanTensors tensors{inputs, parameters, gradients};
+    tensors.stores.assign(results.begin(), results.begin() + per_sample);
+    for (size_t i = per_sample; i < chosen.size(); ++i) {
+      tensors.outers.emplace(chosen[i] - input_count, results[i]);
+    }
+    gpu::run_plan(planned->plan, std::move(tensors));
+    return results;
+  }
   call.run(gradients, {results.data(), per_sample},
            [&]<typename T, typename Stored>(const cpu::Batch<T>& batch, Stored) {
              std::vector<std::vector<T>> sums(chosen.size());
@@ -149,6 +166,12 @@ Tensors parameter_jacobian(StringHandle program, const Tensors& inputs, const Te
     for (const int64_t size : shape_of(parameters[i])) shape.push_back(size);
     results.push_back(call.allocate(shape));
   }
+  if (is_on_gpu(inputs[0])) {
+    gpu::PlanTensors tensors{.inputs = inputs, .parameters = parameters, .each_sample = true};
+    for (size_t i = 0; i < chosen.size(); ++i) tensors.outers.emplace(chosen[i], results[i]);
+    gpu::run_plan(planned->plan, std::move(tensors));
+    return results;
+  }
   call.run({}, results, [&](const auto& batch, auto) {
     cpu::run_parameter_jacobian(planned->plan, batch, chosen, outputs);
   });
@@ -167,7 +190,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, library) {
       "-> Tensor[]");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(batchops, CPU, library) {
+STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, library) {
   library.impl("derivatives", TORCH_BOX(&derivatives));
   library.impl("derivatives_backward", TORCH_BOX(&derivatives_backward));
   library.impl("parameter_jacobian", TORCH_BOX(&parameter_jacobian));

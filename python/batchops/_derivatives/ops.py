@@ -69,11 +69,15 @@ def _plain_backward(
     )
 
 
+def has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cpu or tensor.is_cuda or tensor.is_mps
+
+
 def _beyond_the_kernels(inputs: Tensors) -> bool:
     return (
         _transforms_active()
         or forward_ad._current_level >= 0
-        or (len(inputs) > 0 and not inputs[0].is_cpu)
+        or (len(inputs) > 0 and not has_kernels(inputs[0]))
     )
 
 
@@ -220,8 +224,7 @@ def _register(
     _library.impl(name, recorded, "Autograd")
     # This key is entered before any torch.func transform, so it serves vmap, grad and jvp alike.
     _library.impl(name, plain, "FuncTorchDynamicLayerFrontMode")
-    for device in "CUDA", "MPS", "XPU":
-        _library.impl(name, plain, device)
+    _library.impl(name, plain, "XPU")
 
 
 _register("derivatives", _fake_derivatives, derivatives, _plain_derivatives)

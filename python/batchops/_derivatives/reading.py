@@ -14,6 +14,7 @@ from batchops._derivatives.effects import is_plain
 from batchops._derivatives.fused import prepare
 from batchops._derivatives.general import MODEL_LOCK, Method, uncompiled
 from batchops._derivatives.guards import GuardWriter
+from batchops._derivatives.ops import has_kernels
 from batchops._derivatives.probe import probe_model, require_repeatable
 from batchops._derivatives.program import Linear, Request
 from batchops._derivatives.reach import Reach
@@ -50,7 +51,8 @@ class Reading:
         check_call(model, inputs)
         self._arguments = (model, inputs, *options)
         self._writer = GuardWriter(len(self._arguments))
-        self.autocast = torch.is_autocast_enabled("cpu")
+        self._device_type = inputs[0].device.type if has_kernels(inputs[0]) else "cpu"
+        self.autocast = torch.is_autocast_enabled(self._device_type)
         self.tensors: list[Tensor] = []  # the model's own, that the replay starts from
         for slot, option in enumerate(options, 2):
             self._guard_option(option, slot)
@@ -88,9 +90,10 @@ class Reading:
 
     def shield(self, plan: Fused) -> Fused:
         """Keeps autocast away from a fused plan, which runs in float32 under it."""
+        device_type = self._device_type
 
         def shielded(inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast(device_type, enabled=False):
                 return plan(inputs, tensors)
 
         return shielded if self.autocast else plan
@@ -118,7 +121,7 @@ class Reading:
         writer, shapes = self._writer, []
         for x, slot in zip(inputs, writer.elements(1, len(inputs)), strict=True):
             writer.test_type(slot, x)
-            writer.test_tensor(slot, x, ("dtype", "is_cpu"))
+            writer.test_tensor(slot, x, ("dtype", "is_cpu" if x.is_cpu else "device"))
             shapes.append(writer.elements(writer.load(Op.ATTRIBUTE, slot, "shape"), x.ndim))
             writer.test(Op.EQUALS, shapes[-1][-1], x.shape[-1])
         for shape in shapes[1:]:
@@ -126,7 +129,7 @@ class Reading:
                 writer.test(Op.SAME, size, first)
         autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled  # the quicker to ask
         if autocast():
-            autocast = functools.partial(torch.is_autocast_enabled, "cpu")
+            autocast = functools.partial(torch.is_autocast_enabled, self._device_type)
         writer.test(Op.IS, writer.load(Op.CALL, 0, autocast), autocast())
         return shapes[0][:-1]
 
@@ -138,8 +141,8 @@ class Reading:
         dtypes = {x.dtype for x in inputs}
         if self.autocast:
             dtypes = {torch.promote_types(dtype, torch.float32) for dtype in dtypes}
-        if not inputs[0].is_cpu:
-            raise Unfusable(f"the kernels run on the CPU, and the inputs are on {inputs[0].device}")
+        if not has_kernels(inputs[0]):
+            raise Unfusable(f"there are no kernels for inputs on {inputs[0].device}")
         if len(dtypes) > 1 or not dtypes.issubset(_DTYPES):
             raise Unfusable(f"the inputs are {' and '.join(sorted(map(str, dtypes)))}")
         if not all(map(is_plain, inputs)):

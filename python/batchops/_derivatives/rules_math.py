@@ -190,7 +190,7 @@ def _total(x: Symbol, dim: Any, keepdim: bool, average: bool) -> Symbol:
     terms = np.moveaxis(x.cells, axes, range(-len(axes), 0))
     terms = terms.reshape(*terms.shape[: -len(axes)], -1)
     count, trace = terms.shape[-1], x.origin
-    ones = trace.tape.run(torch.ones, 1, count, dtype=trace.dtype, device="cpu")
+    ones = trace.tape.run(torch.ones, 1, count, dtype=trace.dtype, device=trace.device)
     cells = linear(x.holding(terms), ones).cells[..., 0]
     total = x.holding(np.expand_dims(cells, tuple(axes)) if keepdim else cells)
     return divide(total, count) if average else total

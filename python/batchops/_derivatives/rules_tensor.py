@@ -44,17 +44,25 @@ def requires_grad_(input: Symbol, requires_grad: bool = True) -> Symbol:
 RULES[Tensor.requires_grad.__set__] = requires_grad_  # type: ignore[attr-defined]
 
 
+def _names_of(device: torch.device) -> list[Any]:
+    """The ways to name a device. A bare "cuda" means the current card."""
+    names = [device, str(device)]
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        names += [device.type, torch.device(device.type)]
+    return names
+
+
 def _require_no_conversion(x: Symbol, options: Sequence[Any]) -> None:
     for option in options:
         if isinstance(option, Tensor):
             if not isinstance(option, Symbol):
                 x.origin.described.append(option)
             _require_no_conversion(x, [option.dtype, option.device])
-        elif option not in (None, False, x.dtype, "cpu", x.device):
+        elif option not in (None, False, x.dtype, *_names_of(x.device)):
             raise Unfusable("it changes the dtype or the device")
 
 
-@rule("to", "type_as", "cpu")
+@rule("to", "type_as")
 def to(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(input, Symbol):
         _require_no_conversion(input, [*args, *kwargs.values()])
@@ -70,7 +78,7 @@ def type_(input: Symbol, dtype: Any) -> Any:
         torch.FloatTensor: torch.float32,
         torch.DoubleTensor: torch.float64,
     }
-    return to(input, legacy.get(dtype, dtype))
+    return to(input, "cpu", legacy[dtype]) if dtype in legacy else to(input, dtype)
 
 
 @rule("as_tensor")
@@ -86,6 +94,8 @@ def atleast_2d(input: Symbol) -> Symbol:
     return input
 
 
+rule("cpu")(lambda input: to(input, "cpu"))
+rule("cuda")(lambda input: to(input, "cuda"))
 rule("float")(lambda input: to(input, torch.float32))
 rule("double")(lambda input: to(input, torch.float64))
 
@@ -128,5 +138,8 @@ rule("numel")(lambda input: size(input).numel())
 rule("dim", "ndim")(lambda input: input.ndim)
 rule("dtype")(lambda input: input.dtype)
 rule("device")(lambda input: input.device)
-rule("is_cuda", "is_complex", "is_sparse", "is_nested")(lambda input: False)
-rule("is_cpu", "is_floating_point", "requires_grad")(lambda input: True)
+rule("is_cpu")(lambda input: input.is_cpu)
+rule("is_cuda")(lambda input: input.is_cuda)
+rule("is_mps")(lambda input: input.is_mps)
+rule("is_complex", "is_sparse", "is_nested")(lambda input: False)
+rule("is_floating_point", "requires_grad")(lambda input: True)

@@ -32,7 +32,7 @@ class Symbol(Tensor):
     @classmethod
     def of_shape(cls, trace: "Trace", shape: tuple[int, ...]) -> Any:
         return Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
-            cls, shape, dtype=trace.dtype, device=torch.device("cpu"), requires_grad=True
+            cls, shape, dtype=trace.dtype, device=trace.device, requires_grad=True
         )
 
     @classmethod
@@ -61,6 +61,7 @@ class Trace:
         self.builder = Builder()
         self.tape = Tape()
         self.dtype = dtype
+        self.device = inputs[0].device
         self.autocast = autocast
         self.batch = tuple(inputs[0].shape[:-1])
         self.depends_on_batch = False  # whether another batch shape could give another program
@@ -88,8 +89,14 @@ class Trace:
         x.cells[...] = value.cells
 
     def convert(self, tensor: Tensor) -> Tensor:
-        """`tensor` in the inputs' dtype, if that is what an elementwise op would do to it."""
+        """`tensor` in the inputs' dtype and device, if an elementwise op would convert it too."""
         self.described.append(tensor)
+        if tensor.device != self.device:
+            if tensor.ndim:
+                raise Unfusable(f"it mixes {tensor.device} with {self.device}")
+            # Unlike a copy, adding a CPU scalar does not wait for the device.
+            zero = self.tape.run(torch.zeros, (), dtype=self.dtype, device=self.device)
+            tensor = self.tape.run(torch.add, zero, tensor)
         if tensor.dtype == self.dtype:
             return tensor
         promoted = torch.promote_types(tensor.dtype, self.dtype)
@@ -106,6 +113,8 @@ class Trace:
             tensor = self.convert(tensor)
         if tensor.dtype != self.dtype:
             raise Unfusable(f"it mixes {tensor.dtype} with {self.dtype}")
+        if tensor.device != self.device:
+            raise Unfusable(f"it mixes {tensor.device} with {self.device}")
         return self.tape.number(tensor)
 
     def lift(self, value: Tensor, like: Symbol, broadcast: bool = True) -> Symbol:
@@ -142,6 +151,6 @@ class Trace:
         return like.holding(cells.reshape(features))
 
     def filled(self, like: Symbol, value: float) -> Symbol:
-        fill = self.tape.run(torch.full, (1,), value, dtype=self.dtype, device="cpu")
+        fill = self.tape.run(torch.full, (1,), value, dtype=self.dtype, device=self.device)
         cell = self.builder.add(Parameter(1, self.tape.number(fill)))[0]
         return like.holding(np.full(like.cells.shape, cell))

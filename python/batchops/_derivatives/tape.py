@@ -100,9 +100,9 @@ class Tape:
     def freeze(self, tensor: Tensor) -> None:
         """Records a copy of a tensor that was made by no call that can be replayed."""
         if id(tensor) not in self._numbers:
-            array, number = tensor.numpy().copy(), self.number(tensor)
+            array, number = tensor.cpu().numpy().copy(), self.number(tensor)
             self._calls.append(
-                _Call(torch.tensor, (array,), {"device": "cpu"}, range(number, number + 1))
+                _Call(torch.tensor, (array,), {"device": tensor.device}, range(number, number + 1))
             )
 
     def replay(self, wanted: Sequence[int]) -> Replay:

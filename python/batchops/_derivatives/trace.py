@@ -71,7 +71,7 @@ class _Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if not torch.is_grad_enabled():
             raise Unfusable("it runs under no_grad or in a custom autograd.Function")
-        if torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled(self.trace.device.type):
             raise Unfusable("it runs under the model's own autocast")
         if func in _INDEXES or func in IN_PLACE:
             self.blanks.promote(args[0])
@@ -86,8 +86,8 @@ class _Tracer(TorchFunctionMode):
     def _apply_to(self, tensors: list[Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         constants = [tensor for tensor in tensors if not isinstance(tensor, Symbol)]
         for tensor in constants:
-            if not is_plain(tensor) or not tensor.is_cpu:
-                raise Unfusable("it takes a tensor that is not a plain, dense one on the CPU")
+            if not is_plain(tensor) or not (tensor.is_cpu or tensor.device == self.trace.device):
+                raise Unfusable("it takes a tensor that is not a plain, dense one on its device")
             if tensor.dtype != torch.bfloat16 and any(tensor is t for t in self.effects.literals):
                 self.trace.tape.freeze(tensor)
         if len(constants) == len(tensors):
@@ -136,7 +136,7 @@ def trace_model(model: Callable[..., Any], reach: Reach, trace: Trace) -> Traced
     effects = Effects()
     tracer = _Tracer(trace, reach, effects)
     try:
-        with torch.enable_grad(), torch.autocast("cpu", enabled=False), effects, tracer:
+        with torch.enable_grad(), torch.autocast(trace.device.type, enabled=False), effects, tracer:
             output = model(*trace.inputs)
     except Exception as error:
         raise Unfusable(tracer.failure or f"it needs real tensors ({error})") from None

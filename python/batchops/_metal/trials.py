@@ -1,11 +1,22 @@
 """For each op, small CPU arguments that between them reach every kernel it can launch."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from batchops._derivatives.encoding import encode
+from batchops._derivatives.program import (
+    Activation,
+    Columns,
+    Function,
+    Input,
+    Linear,
+    Request,
+    Step,
+)
 
 Arguments = tuple[Any, ...]
 
@@ -75,6 +86,43 @@ def _mask_tokens() -> Iterator[Arguments]:
     yield ids.int(), _key() + _counting(3), 103, 30522, 0.5, ids % 5 == 0, _counting(9)
 
 
+def _wave(*shape: int, dtype: torch.dtype) -> Tensor:
+    return (_counting(*shape).float() * 2.4).sin().div(shape[-1] ** 0.5).to(dtype)
+
+
+def _net(widths: Sequence[int], function: Function, dtype: torch.dtype) -> Arguments:
+    """The values and Jacobians of a net that swaps its two inputs, for five samples."""
+    steps: list[Step] = [Input(2, 0), Columns(2, ((0, 1), (0, 0)))]
+    parameters: list[Tensor] = []
+    for width in widths:
+        parameters += [_wave(width, steps[-1].width, dtype=dtype), _wave(width, dtype=dtype)]
+        steps.append(Linear(width, len(steps) - 1, len(parameters) - 2, len(parameters) - 1))
+        steps.append(Activation(width, len(steps) - 1, function, 0.9, 1.1))
+    program = encode(tuple(steps), Request(("value", "jacobian"), (0, 1), (0, 1)))
+    return program, [_wave(5, 2, dtype=dtype)], parameters
+
+
+def _derivatives() -> Iterator[Arguments]:
+    for function in Function:
+        yield _net([5, 2], function, torch.float32)
+    for dtype in torch.float32, torch.float16, torch.bfloat16:
+        yield _net([70, 40, 2], Function.TANH, dtype)
+    # Too many commands for one launch and tensors for its buffers, and then too wide to fuse.
+    yield _net([2] * 30, Function.SIN, torch.float32)
+    yield _net([130, 130, 2], Function.TANH, torch.float32)
+
+
+def _derivatives_backward() -> Iterator[Arguments]:
+    for program, inputs, parameters in _derivatives():
+        gradients = [_wave(5, *shape, dtype=inputs[0].dtype) for shape in ([2], [2, 2])]
+        yield program, inputs, parameters, gradients, list(range(1 + len(parameters)))
+
+
+def _parameter_jacobian() -> Iterator[Arguments]:
+    for program, inputs, parameters in _derivatives():
+        yield program, inputs, parameters, list(range(len(parameters)))
+
+
 TRIALS: dict[str, Callable[[], Iterator[Arguments]]] = {
     "randperm_batched": _randperm_batched,
     "randperm_batched_": _randperm_batched_,
@@ -84,4 +132,7 @@ TRIALS: dict[str, Callable[[], Iterator[Arguments]]] = {
     "apply_permutation": _apply_permutation,
     "permute_copy_": _permute_copy_,
     "mask_tokens": _mask_tokens,
+    "derivatives": _derivatives,
+    "derivatives_backward": _derivatives_backward,
+    "parameter_jacobian": _parameter_jacobian,
 }
