@@ -86,7 +86,7 @@ def test_max_length_is_a_limit(form):
     assert batchops.pad_batch(sequences, max_length=6, multiple_of=8)[0].shape == (2, 6)
     with pytest.raises(ValueError, match="sample 1 of sequences has 3 tokens, but max_length is 2"):
         batchops.pad_batch(sequences, max_length=2)
-    with pytest.raises(ValueError, match=r"too (big|large)"):
+    with pytest.raises(ValueError, match="too large to allocate; check multiple_of"):
         batchops.pad_batch(sequences, multiple_of=2**63 - 1)
 
 

@@ -82,7 +82,10 @@ inline Padding plan_padding(Ints lengths, int64_t value, bool left, int64_t mult
   require(*longest <= limit, Sample{longest - lengths.begin()}, " has ", *longest,
           " tokens, but max_length is ", limit);
   const int64_t to_multiple = (multiple_of - *longest % multiple_of) % multiple_of;
-  return {*longest + std::min(to_multiple, limit - *longest), value, left};
+  const int64_t width = *longest + std::min(to_multiple, limit - *longest);
+  require(width <= INT64_MAX / int64_t{sizeof(int64_t)} / std::ssize(lengths), "a width of ", width,
+          " is too large to allocate; check multiple_of");
+  return {width, value, left};
 }
 
 // Where each sequence starts when they are laid end to end, and then where the last one ends.
