@@ -10,6 +10,16 @@ from batchops._derivatives import interpret
 from batchops._derivatives.program import Activation, Function, Input, Request
 from random_programs import CONSTANTS, QUANTITIES, Case, gradients_of, mlp, random_case
 
+# One count of CPU threads is enough here, where the references take most of the time.
+pytestmark = pytest.mark.parametrize(
+    "back_end",
+    [
+        pytest.param(name, marks=getattr(pytest.mark, "kernels" if name == "cpu2" else name))
+        for name in ("cpu2", "emulated_cuda", "emulated_metal", "cuda", "mps")
+    ],
+    indirect=True,
+)
+
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -68,14 +78,15 @@ def test_random_programs(target, seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_plain_torch_path_on_random_programs(seed):
-    case = random_case(seed)
-    results = interpret.differentiate(case.program, case.request, case.inputs, case.parameters)
+def test_plain_torch_path_on_random_programs(target, seed):
+    if target.is_emulated:
+        pytest.skip("this path launches no kernel")
+    case, dtype = random_case(seed), target.dtypes[-1]
+    moved = case.to(dtype).on(target.device)
+    results = interpret.differentiate(case.program, case.request, moved.inputs, moved.parameters)
     expected = case.by_autograd()
-    assert_near(results, expected, torch.float64)
-    assert_near(
-        gradients_of(results, case.tensors), gradients_of(expected, case.tensors), torch.float64
-    )
+    assert_near(results, expected, dtype)
+    assert_near(gradients_of(results, moved.tensors), gradients_of(expected, case.tensors), dtype)
 
 
 @pytest.mark.parametrize(
