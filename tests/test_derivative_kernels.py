@@ -115,13 +115,13 @@ def test_shapes_that_reach_each_path(target, widths, batch, want):
         pytest.param((20, 64, 64, 20), 6, ["divergence"], id="off chip"),
         pytest.param((3, 140, 140, 80, 2), 9, ["value", "hessian"], id="wide"),
         pytest.param((1, 70_000, 1), 2, ["value"], id="rows past 16 bits"),
-        pytest.param(
-            (20, 64, 64, 20), 2200, ["divergence"], id="off chip, again", marks=pytest.mark.slow
-        ),
-        pytest.param((2, 3000, 8, 1), 2500, ["jacobian"], id="chunks", marks=pytest.mark.slow),
+        pytest.param((20, 64, 64, 20), 2200, ["divergence"], id="several tiles off chip"),
+        pytest.param((2, 3000, 8, 1), 5000, ["jacobian"], id="several chunks"),
     ],
 )
 def test_shapes_that_reach_each_gpu_path(target, widths, batch, want):
+    if target.is_emulated and batch * max(widths) > 140_000:
+        pytest.skip("too much work for the emulator")
     assert_matches_autograd(mlp(widths, (batch,), want), target)
 
 
