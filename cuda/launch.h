@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "gpu/params.h"
 #include "plan/require.h"
 #include "registry.h"
 
@@ -23,10 +24,11 @@ inline cudaError_t launch_kernel(const std::string& name, std::vector<void*> buf
   for (size_t i = 0; i < kernel.buffers; ++i) arguments.push_back(&buffers[i]);
   arguments.push_back(params);
 
+  // The limit belongs to the kernel and not the launch, so all threads must set the same one.
   constexpr int kSharedBytesWithoutAsking = 48 << 10;
   if (shared_bytes > kSharedBytesWithoutAsking) {
     const cudaError_t status = cudaFuncSetAttribute(
-        kernel.address, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+        kernel.address, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostCudaSharedBytes);
     if (status != cudaSuccess) return status;
   }
   return cudaLaunchKernel(kernel.address, dim3(blocks), dim3(threads), arguments.data(),

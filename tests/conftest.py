@@ -3,9 +3,13 @@ import random
 import pytest
 import torch
 
+from batchops._gpu import BACK_ENDS
 from emulator import emulate
 
-REAL_GPUS = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
+REAL_GPUS = {
+    "cuda": lambda: "cuda" in BACK_ENDS and torch.cuda.is_available(),
+    "mps": torch.backends.mps.is_available,
+}
 CPU_THREADS = (1, 2, 5)
 
 
@@ -54,7 +58,7 @@ def back_end(request):
 def require_gpu(request, name):
     if not REAL_GPUS[name]():
         missing = pytest.fail if request.config.getoption("require_gpu") == name else pytest.skip
-        missing(f"no {name} device")
+        missing(f"no {name} device, or no kernels built for it")
     return name
 
 

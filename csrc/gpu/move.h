@@ -12,6 +12,8 @@ template <typename Unit, typename Rows>
 GPU_FUNCTION void block_move(GPU_GLOBAL char* dst, const GPU_GLOBAL char* src,
                              GPU_PARAMS Move& move, GPU_PARAMS Loop* loops, BATCHOPS_IN(Task) task,
                              BATCHOPS_IN(Rows) rows, bool scatter, uint32_t thread_index) {
+  // Metal assumes that two buffer arguments do not alias, so in place only one is used.
+  const GPU_GLOBAL char* from = move.in_place ? dst + move.dst : src + move.src;
   for (int64_t first = task.first_item; first < task.end_item; first += task.item_step) {
     const int64_t end = smaller(first + move.tasks.pass_items, task.end_item);
     Unit units[kUnitsPerThread];
@@ -35,8 +37,7 @@ GPU_FUNCTION void block_move(GPU_GLOBAL char* dst, const GPU_GLOBAL char* src,
       }
       if (slab_start + in_slab.remainder >= move.units) continue;
       const ByteOffsets unit = locate(slab_start + in_slab.remainder, loops, move.unit_loops);
-      units[slot] =
-          *reinterpret_cast<const GPU_GLOBAL Unit*>(src + (move.src + cell_src + unit.src));
+      units[slot] = *reinterpret_cast<const GPU_GLOBAL Unit*>(from + (cell_src + unit.src));
       targets[slot] = cell_dst + unit.dst;
     }
     if (move.in_place) block_barrier();

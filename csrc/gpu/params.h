@@ -9,6 +9,7 @@ namespace gpu {
 
 BATCHOPS_CONSTANT int kMostParamBytes = 4096;
 BATCHOPS_CONSTANT int kMostMetalSharedBytes = 32768;
+BATCHOPS_CONSTANT int kMostCudaSharedBytes = 65536;  // of sm_75
 
 // Enough to fill the largest GPUs many times over. Kernels loop over any work beyond it.
 BATCHOPS_CONSTANT int kMostBlocks = 4096;

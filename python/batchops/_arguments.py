@@ -55,9 +55,19 @@ def as_tensor(
     if isinstance(value, np.ndarray) and not is_dynamo_compiling() and not _is_shareable(value):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
-        return torch.as_tensor(value, dtype=dtype, device="cpu" if device is None else device)
+        tensor = torch.as_tensor(value, dtype=dtype, device="cpu")
+        return tensor if device is None else moved_to(tensor, torch.device(device))
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read as a tensor: {error}") from None
+
+
+def moved_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """An upload to CUDA does not wait for the stream, except in a graph capture, which it fails:
+    a replay would read host memory that has been freed."""
+    is_upload = device.type == "cuda" and tensor.is_cpu and not is_dynamo_compiling()
+    return tensor.to(
+        device, non_blocking=is_upload and not torch.cuda.is_current_stream_capturing()
+    )
 
 
 def as_indices(value: Any, name: str, device: Device = None) -> Tensor:

@@ -4,25 +4,27 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from batchops._arguments import as_int
+from batchops._arguments import as_int, moved_to
 
 _HIGHEST = 2**63 - 1
+_MAY_HAVE_MPS = torch.backends.mps.is_built()
 
 
 def draw_key(generator: torch.Generator | None, seed: int | None, device: Device) -> Tensor:
+    if _MAY_HAVE_MPS and (place := torch.empty(0, device=device).device).type == "mps":
+        # MPS cannot be trusted to draw or fill in 64 bits.
+        return draw_key(generator, seed, "cpu").to(place)
     # Drawing with torch.randint is what lets compile, vmap, checkpointing and CUDA graphs see the
-    # randomness. MPS cannot be trusted to draw or fill in 64 bits, so its keys come from the CPU.
+    # randomness.
     if seed is None:
         if generator is None:
-            key = torch.randint(_HIGHEST, (), device=device)
-            return torch.randint(_HIGHEST, (), device="cpu").to(key.device) if key.is_mps else key
-        return _draw_from(generator).to(torch.empty(0, device=device).device)
+            return torch.randint(_HIGHEST, (), device=device)
+        return moved_to(_draw_from(generator), torch.empty(0, device=device).device)
     if generator is not None:
         raise ValueError("pass seed or generator, not both")
     seed = as_int(seed, "seed", limit=2**64)
     signed = seed - 2**64 if seed > _HIGHEST else seed
-    key = torch.full((), signed, dtype=torch.int64, device=device)
-    return torch.tensor(signed, device="cpu").to(key.device) if key.is_mps else key
+    return torch.full((), signed, dtype=torch.int64, device=device)
 
 
 def _draw_from(generator: torch.Generator) -> Tensor:

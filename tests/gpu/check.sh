@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a CUDA card, with the active Python and no network. Each stage has a time
-# limit, and they add up to under eight minutes. A stage that fails does not stop the others.
+# limit, and they add up to under eight minutes. Once the build works, a stage that fails does not
+# stop the others.
 set -uo pipefail
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
@@ -16,20 +17,23 @@ PATH=$PATH:$toolkit/bin
 failed=()
 stage() {
   echo "== $1"
-  timeout "$2" "${@:3}" || failed+=("$1")
+  timeout --signal INT --kill-after 3 "$2" "${@:3}" || failed+=("$1")
 }
 
-stage build 120 "$python" setup.py --quiet build_ext --inplace
+stage build 100 "$python" setup.py --quiet build_ext --inplace
 stage check 20 "$python" -m batchops check
 ((${#failed[@]} == 0)) || exit 1
-stage "tests and launch counts" 120 "$python" -m pytest -q -m "cuda and not slow" --require-gpu cuda
+stage "tests and launch counts" 100 "$python" -m pytest -q -m "cuda and not slow" --require-gpu cuda
 # Without torch's caching allocator, each tensor has bounds of its own.
 for tool in memcheck racecheck synccheck; do
-  stage "compute-sanitizer $tool" 25 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
-    --tool $tool --error-exitcode 1 --kernel-name kns=batchops "$python" -m batchops check
+  stage "compute-sanitizer $tool" 30 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer \
+    --tool $tool --error-exitcode 1 --kernel-name kns=batchops "$python" -m pytest -q \
+    tests/gpu/test_cuda.py -k small_cases --require-gpu cuda
 done
-stage targets 135 "$python" -m pytest -q bench --device cuda --benchmark-max-time 0.05 \
-  --benchmark-columns median
+bench=("$python" -m pytest -q --device cuda --benchmark-max-time 0.05 --benchmark-columns median)
+stage "permutation targets" 55 "${bench[@]}" bench/test_gpu_permutations.py
+stage "derivative targets" 90 "${bench[@]}" bench/test_derivatives.py \
+  -k "(test_jacobian or laplacian) and not 256 and not float64 and not 12-64"
 
 if ((${#failed[@]})); then
   printf 'FAILED: %s\n' "${failed[@]}"

@@ -8,6 +8,8 @@ import torch
 
 import batchops
 from batchops import _gpu
+from batchops._metal import dispatch
+from batchops._metal.trials import TRIALS
 from emulator import emulate
 
 
@@ -28,6 +30,8 @@ def test_nothing_waits_for_the_device(cuda):
     try:
         results = draws(x, perm)
         batchops.shuffle_weights_({"weight": x.clone()}, seed=1)
+        batchops.apply_permutation(x, [1, 0], 0)
+        batchops.shuffle(x, 0, generator=torch.Generator())
         batchops.randperm_batched(500, 500, lengths=perm, sort=True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -110,3 +114,11 @@ def test_an_install_without_cuda_says_how_to_rebuild():
                 batchops.randperm_batched(2, 3)
         finally:
             torch.ops.batchops._route_cpu_tensors_to("cpu")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", TRIALS)
+def test_small_cases_of_every_kernel_equal_the_cpu(cuda, name):
+    """Metal's trials, which are also what compute-sanitizer watches."""
+    op = getattr(torch.ops.batchops, name)
+    assert dispatch._find_failure(name, op, cuda) is None

@@ -77,7 +77,7 @@ def test_a_dropped_barrier_in_global_memory_shows_in_some_thread_order(platform)
 
 @platforms
 def test_a_misaligned_access_is_caught(platform):
-    edit = replacing(r"move.src \+ cell_src", "1 + move.src + cell_src")
+    edit = replacing(r"from \+ \(cell_src", "from + (1 + cell_src")
     with emulate(platform, edit=edit), pytest.raises(RuntimeError, match="misaligned"):
         shuffle(torch.ones(2000), 0, k=1, seed=1)
 

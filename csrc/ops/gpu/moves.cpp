@@ -90,7 +90,7 @@ void stage_long_rows(std::span<Job> jobs, int64_t unit_bytes) {
     Job copy{scratch, job.src, with_packed(job.plan, &Axis::dst)};
     copy.plan.dst = place;
     Move& move = params.moves[count] = plan_move(copy.plan, unit_bytes, nullptr, loops);
-    buffers.add(copy, move);
+    buffers.add(copy, move, scratch);
     params.block_ends[count++] = blocks += blocks_for(move.tasks);
 
     job.src = scratch;
@@ -100,8 +100,8 @@ void stage_long_rows(std::span<Job> jobs, int64_t unit_bytes) {
   launch("permute_stage_" + std::to_string(unit_bytes), buffers.list(), params, {blocks});
 }
 
-void MoveBuffers::add(const Job& job, Move& move) {
-  tensors_.insert(tensors_.end(), {job.dst, job.src});
+void MoveBuffers::add(const Job& job, Move& move, const Tensor& filler) {
+  tensors_.insert(tensors_.end(), {job.dst, job.plan.in_place ? filler : job.src});
   move.dst = distance(tensors_[0].data_ptr(), job.plan.dst);
   move.src = distance(tensors_[1].data_ptr(), job.plan.src);
 }

@@ -32,7 +32,8 @@ void stage_long_rows(std::span<Job> jobs, int64_t unit_bytes);
 // the others by offsets, which only CUDA allows.
 class MoveBuffers {
  public:
-  void add(const Job& job, Move& move);
+  // In place, the kernel ignores its source, and `filler` is bound there instead.
+  void add(const Job& job, Move& move, const Tensor& filler);
   std::vector<Tensor> list(const std::vector<Tensor>& fixed = {}) const;
 
  private:

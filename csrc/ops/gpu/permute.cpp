@@ -26,7 +26,9 @@ void permute(const Job& given, const Tensor& perm, const IndexRows& rows, bool i
   params.move = plan_move(job.plan, unit_bytes, nullptr, loops);
   params.perm = plan_stored_rows(rows, job.plan.n, loops);
   params.scatter = inverse;
-  launch("permute_" + std::to_string(unit_bytes), {job.dst, job.src, perm}, params,
+  MoveBuffers buffers;
+  buffers.add(job, params.move, perm);
+  launch("permute_" + std::to_string(unit_bytes), buffers.list({perm}), params,
          {blocks_for(params.move.tasks)});
 }
 

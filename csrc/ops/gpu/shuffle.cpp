@@ -46,7 +46,7 @@ class Batch {
       source.is_named = job.name_hash.has_value();
       source.name_hash = job.name_hash.value_or(0);
       Move& move = params.moves[i] = plan_move(job.plan, unit_bytes, &source, loops);
-      buffers.add(job, move);
+      buffers.add(job, move, keys);
       params.block_ends[i] = grid.blocks += blocks_for(move.tasks);
       grid.shared_bytes = std::max(grid.shared_bytes, tile_bytes(move.tasks, source));
     }

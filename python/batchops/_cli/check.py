@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import batchops
-from batchops._gpu import BACK_ENDS
+from batchops._gpu import BACK_ENDS, CUDA_REBUILD_ADVICE
 from batchops._native import ISA
 
 Comparisons = Iterator[tuple[str, Tensor, Tensor]]  # what is tested, our result, the reference
@@ -36,6 +36,9 @@ def check() -> bool:
     torch.manual_seed(0)
     print(describe_build())
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if gpus and "cuda" not in BACK_ENDS:
+        print(f"Not testing CUDA. {CUDA_REBUILD_ADVICE}.")
+        gpus = []
     gpus += ["mps"] * torch.backends.mps.is_available()
     failed = [device for device in ["cpu", *gpus] if not _check_device(device)]
     return not failed

@@ -8,8 +8,6 @@
 namespace batchops::gpu {
 namespace {
 
-constexpr int64_t kMostCudaSharedBytes = 64 << 10;  // the limit of sm_75
-
 // An H100 has 132 multiprocessors. Tiles grow only while each would still get about two, and
 // blocks that need memory of their own stop at the four that each can hold.
 constexpr int64_t kFewestTiles = 256, kResidentBlocks = 4 * 132;
