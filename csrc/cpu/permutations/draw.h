@@ -1,8 +1,8 @@
 // Draws any part of any rows of the seeded stream into a small buffer.
 #pragma once
 
-#include "cpu/permutations/words.h"
 #include "cpu/runtime.h"
+#include "cpu/words.h"
 #include "plan/randperm.h"
 
 namespace batchops::cpu {

@@ -5,7 +5,7 @@
 #include <bit>
 #include <vector>
 
-#include "cpu/permutations/words.h"
+#include "cpu/words.h"
 
 namespace batchops::cpu {
 

@@ -1,9 +1,9 @@
 // Draws a word for every token in vectors, and then visits only the tokens chosen.
 #include <bitset>
 
-#include "cpu/permutations/words.h"
 #include "cpu/runtime.h"
 #include "cpu/tokens/kernels.h"
+#include "cpu/words.h"
 
 namespace batchops::cpu {
 namespace {

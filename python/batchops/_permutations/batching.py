@@ -7,12 +7,7 @@ from torch import Tensor
 from torch.library import register_vmap
 
 from batchops._native import ops
-
-Mapped = tuple[int | None, ...]
-
-
-def _in_front(tensor: Tensor, mapped: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if mapped is None else tensor.movedim(mapped, 0)
+from batchops._op_rules import Mapped, in_front
 
 
 @register_vmap(ops.randperm_batched.default)
@@ -29,8 +24,8 @@ def _randperm_batched(
 ) -> tuple[Tensor, int]:
     size = info.batch_size
     if lengths is not None:
-        lengths = _in_front(lengths, mapped[5], size)
-    keys = _in_front(key, mapped[0], size)
+        lengths = in_front(lengths, mapped[5], size)
+    keys = in_front(key, mapped[0], size)
     return ops.randperm_batched(keys, [size, *batch], n, k, dtype, lengths, *rest), 0
 
 
@@ -41,4 +36,4 @@ def with_mapped_dim(
     dim, per = ([each + (each >= 0) for each in dims] for dims in (dim, per))
     if mapped[1] is not None:
         order, per = order.movedim(mapped[1], 0), [0, *per]
-    return _in_front(x, mapped[0], size), order, dim, per
+    return in_front(x, mapped[0], size), order, dim, per

@@ -7,15 +7,8 @@ from torch import Tensor
 from torch.library import register_fake
 
 from batchops._native import ops
+from batchops._op_rules import require_one_device
 from batchops._permutations.dims import length_along
-
-
-def _require_one_device(**tensors: Tensor | None) -> None:
-    """One meta tensor among real ones sends the call here, where it would silently do nothing."""
-    devices = {name: tensor.device for name, tensor in tensors.items() if tensor is not None}
-    if len(set(devices.values())) > 1:
-        places = ", ".join(f"{name} is on {device}" for name, device in devices.items())
-        raise ValueError(f"all tensors must be on one device, but {places}")
 
 
 def _require_first_k(k: int, n: int) -> None:
@@ -43,7 +36,7 @@ def _randperm_batched(
     lengths: Tensor | None = None,
     *_: Any,
 ) -> Tensor:
-    _require_one_device(key=key, lengths=lengths)
+    require_one_device(key=key, lengths=lengths)
     count = n if k is None else k
     _require_first_k(count, n)
     return key.new_empty([*batch, count], dtype=dtype or torch.int64)
@@ -53,7 +46,7 @@ def _randperm_batched(
 def _randperm_batched_(
     out: Tensor, key: Tensor, n: int, lengths: Tensor | None = None, *_: Any
 ) -> None:
-    _require_one_device(out=out, key=key, lengths=lengths)
+    require_one_device(out=out, key=key, lengths=lengths)
     _require_first_k(out.shape[-1], n)
 
 
@@ -61,7 +54,7 @@ def _randperm_batched_(
 def _shuffle(
     x: Tensor, key: Tensor, dim: list[int], per: list[int], k: int | None = None, *_: Any
 ) -> Tensor:
-    _require_one_device(x=x, key=key)
+    require_one_device(x=x, key=key)
     n = length_along(x, dim)
     _require_first_k(n if k is None else k, n)
     return _resized(x, dim, n if k is None else k)
@@ -69,13 +62,13 @@ def _shuffle(
 
 @register_fake(ops.shuffle_.default)
 def _shuffle_(x: Tensor, key: Tensor, *_: Any) -> None:
-    _require_one_device(x=x, key=key)
+    require_one_device(x=x, key=key)
 
 
 @register_fake(ops.shuffle_weights_.default)
 def _shuffle_weights_(weights: list[Tensor], key: Tensor, names: list[str], *_: Any) -> None:
     for name, weight in zip(names, weights, strict=True):
-        _require_one_device(**{name: weight, "the key": key})
+        require_one_device(**{name: weight, "the key": key})
 
 
 @register_fake(ops.apply_permutation.default)
@@ -87,7 +80,7 @@ def _apply_permutation(
     inverse: bool = False,
     n: int | None = None,
 ) -> Tensor:
-    _require_one_device(x=x, perm=perm)
+    require_one_device(x=x, perm=perm)
     _require_first_k(perm.shape[-1], length_along(x, dim))
     return _resized(x, dim, perm.shape[-1] if n is None else n)
 
@@ -95,4 +88,4 @@ def _apply_permutation(
 @register_fake(ops.permute_copy_.default)
 def _permute_copy_(dst: list[Tensor], src: list[Tensor], perm: Tensor, *_: Any) -> None:
     for target, source in zip(dst, src, strict=True):
-        _require_one_device(dst=target, src=source, perm=perm)
+        require_one_device(dst=target, src=source, perm=perm)

@@ -12,7 +12,8 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from batchops._native import ops
-from batchops._permutations.batching import Mapped, with_mapped_dim
+from batchops._op_rules import Mapped
+from batchops._permutations.batching import with_mapped_dim
 
 _shuffle, _apply = ops.shuffle.default, ops.apply_permutation.default
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.library import register_fake, register_vmap
 
 from batchops._native import ops
-from batchops._permutations.batching import Mapped, _in_front
-from batchops._permutations.fakes import _require_one_device
+from batchops._op_rules import Mapped, in_front, require_one_device
 
 
 @register_fake(ops.mask_tokens.default)
@@ -22,7 +21,7 @@ def _mask_tokens(
     protected_mask: Tensor | None = None,
     protected_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    _require_one_device(
+    require_one_device(
         input_ids=input_ids, key=key, protected_mask=protected_mask, protected_ids=protected_ids
     )
     inputs = input_ids.new_empty(input_ids.shape, dtype=torch.int64)
@@ -42,9 +41,9 @@ def _mask_tokens_mapped(
     ids: Tensor | None = None,
 ) -> tuple[tuple[Tensor, Tensor], tuple[int, int]]:
     size = info.batch_size
-    input_ids, key = _in_front(input_ids, mapped[0], size), _in_front(key, mapped[1], size)
+    input_ids, key = in_front(input_ids, mapped[0], size), in_front(key, mapped[1], size)
     if mask is not None:
-        mask = _in_front(mask, mapped[5], size)
+        mask = in_front(mask, mapped[5], size)
     if ids is not None and mapped[6] is not None:  # the op takes one set of ids for all samples
         own_ids = ids.movedim(mapped[6], 0).reshape(size, 1, -1)
         is_own = (input_ids.reshape(size, -1, 1) == own_ids).any(2).view(input_ids.shape)
@@ -53,7 +52,7 @@ def _mask_tokens_mapped(
 
 
 def _lengths(sequences: list[Tensor]) -> list[int]:
-    _require_one_device(**{f"sample {number}": each for number, each in enumerate(sequences)})
+    require_one_device(**{f"sample {number}": each for number, each in enumerate(sequences)})
     return [each.shape[0] for each in sequences]
 
 
