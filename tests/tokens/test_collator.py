@@ -61,6 +61,34 @@ def test_masks_what_transformers_would(tokenizer, marked):
     assert 0.7 < (got.input_ids[chosen] == tokenizer.mask_token_id).float().mean() < 0.9
 
 
+def test_padding_with_another_id_is_never_chosen(tokenizer):
+    samples = [{"input_ids": [7, 8, 9], "attention_mask": [1, 1, 0]}]
+    batch = batchops.Collator(tokenizer, mlm_probability=1)(samples)
+    assert batch.copy().labels.tolist() == [[7, 8, -100]]
+
+
+@pytest.mark.parametrize(
+    "ones", [torch.ones, np.ones, lambda n: [1.0] * n, lambda n: [np.True_] * n]
+)
+def test_a_mask_need_not_hold_ints(tokenizer, ones):
+    samples = [{"input_ids": [7] * n, "attention_mask": ones(n)} for n in (2, 1)]
+    assert batchops.Collator(tokenizer)(samples).attention_mask.tolist() == [[1, 1], [1, 0]]
+
+
+def test_a_square_attention_mask_is_stacked(tokenizer):
+    samples = [{"input_ids": [7, 8], "attention_mask": torch.ones(1, 2, 2).tril()}] * 3
+    batch = batchops.Collator(tokenizer)(samples)
+    assert batch.attention_mask.tolist() == [[[[1, 0], [1, 1]]]] * 3
+
+
+@pytest.mark.parametrize("form", [np.uint64, np.int64, lambda value: np.array(value, object)])
+def test_large_integers_stay_exact(tokenizer, form):
+    values = [np.array(2**62 + 1, np.uint64), form(2**62 + 3), form(5)]
+    for column in (values, values[1:]):
+        batch = batchops.Collator(tokenizer)([{"input_ids": [7], "id": id} for id in column])
+        assert batch.id.tolist() == list(map(int, column))
+
+
 def test_bare_sequences_are_input_ids(tokenizer):
     batch = batchops.Collator(tokenizer)([[7, 8], torch.tensor([9])])
     assert batch.input_ids.tolist() == [[7, 8], [9, 2]]
@@ -114,6 +142,8 @@ GOOD = {"input_ids": [5, 6], "attention_mask": [1, 1], "label": 1}
         ([GOOD, {**GOOD, "input_ids": [2**64, 6]}], "sample 1 of input_ids: item 0 does not fit"),
         ([GOOD, {**GOOD, "attention_mask": [1, None]}], "sample 1 of attention_mask: item 1"),
         ([GOOD, {**GOOD, "attention_mask": [1]}], "sample 1 of attention_mask has 1 items"),
+        ([GOOD, {**GOOD, "attention_mask": [1, 0.5]}], "sample 1 of attention_mask: item 1"),
+        ([{**GOOD, "id": np.uint64(id)} for id in (1, 2**63)], "sample 1 of id"),
         *[([GOOD, {**GOOD, "label": bad}], "sample 1 of label") for bad in ("a", None, 2**64, [1])],
     ],
 )
@@ -123,8 +153,8 @@ def test_a_bad_sample_is_named(tokenizer, samples, message):
 
 
 def test_bad_settings(tokenizer):
-    for name, value in [("mlm_probability", 15), ("multiple_of", 0)]:
-        with pytest.raises(ValueError, match=name):
+    for name, value in [("mlm_probability", 15), ("mlm_probability", False), ("multiple_of", 0)]:
+        with pytest.raises((TypeError, ValueError), match=name):
             batchops.Collator(tokenizer, **{name: value})
     for role in ("mask", "pad"):
         setattr(tokenizer, f"{role}_token", None)

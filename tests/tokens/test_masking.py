@@ -170,3 +170,27 @@ def test_vmap(back_end):
         draw = torch.vmap(lambda x: batchops.mask_tokens(x, **BERT)[1], randomness=randomness)
         first, second = draw(ids[:, 0].expand(2, -1))
         assert torch.equal(first, second) == (randomness == "same")
+
+
+@pytest.mark.parametrize("form", [list, tuple, np.array, torch.tensor])
+def test_a_list_of_rows_is_masked_as_a_tensor_is(form):
+    ids, options = torch.arange(60).view(3, 20), {"mask_id": 1, "vocab_size": 99, "seed": 0}
+    got = batchops.mask_tokens([form(row) for row in ids.tolist()], **options)
+    torch.testing.assert_close(got, batchops.mask_tokens(ids, **options))
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        *[[[1, 2], row] for row in ([3, None], [3, "a"], [3, 2**63], [3], None)],
+        np.array([[1, 2], [3, 2**63]], np.uint64),
+    ],
+)
+def test_a_bad_sample_is_named(ids):
+    with pytest.raises((TypeError, ValueError), match="sample 1 of input_ids"):
+        batchops.mask_tokens(ids, mask_id=1, vocab_size=9)
+
+
+def test_the_special_tokens_mask_of_an_empty_text_is_not_read_as_ids():
+    with pytest.raises(ValueError, match="pass a mask as bool"):
+        batchops.mask_tokens([101, 102], mask_id=103, vocab_size=999, protected=[1, 1])

@@ -1,4 +1,5 @@
 import array
+import io
 import sys
 
 import numpy as np
@@ -188,8 +189,19 @@ def test_the_ops_trace():
 
 def test_tensors_survive_sharing_a_buffer():
     tensors = [torch.rand(3) < 0.5, torch.rand(2, 5).T, torch.tensor(4), torch.ones(0, 2).half()]
-    views = transfer.views_of(transfer.staged(tensors, pinned=False).clone(), tensors)
-    torch.testing.assert_close(views, tensors, rtol=0, atol=0)
+    arrived = transfer.unpacked(transfer.staged(tensors, pinned=False).clone(), tensors)
+    torch.testing.assert_close(arrived, tensors, rtol=0, atol=0)
+    torch.save(arrived, io.BytesIO())
+
+
+def test_editing_one_tensor_of_a_transfer_spares_the_gradient_through_another():
+    tensors = [torch.arange(3), torch.arange(3)]
+    ids, labels = transfer.unpacked(transfer.staged(tensors, pinned=False), tensors)
+    table = torch.nn.Embedding(3, 1)
+    loss = table(ids).sum()
+    labels.fill_(-100)
+    loss.backward()
+    assert table.weight.grad.tolist() == [[1], [1], [1]]
 
 
 def test_device(back_end):

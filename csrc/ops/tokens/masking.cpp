@@ -11,10 +11,19 @@ Tensor contiguous_as(const Tensor& tensor, int32_t dtype) {
   return dtype_code(tensor) == dtype && tensor.is_contiguous() ? tensor : copy_of(tensor, dtype);
 }
 
+int64_t* integers(const Tensor& tensor) { return static_cast<int64_t*>(tensor.data_ptr()); }
+
 Tensor checked_ids(const Tensor& ids, const Strided& view, const Keys& keys) {
-  integer_type(dtype_code(ids), view.name);
+  const IntegerType type = integer_type(dtype_code(ids), view.name);
   keys.require_usable_with(ids, view, /*written=*/false);
-  return contiguous_as(ids, aoti_torch_dtype_int64());
+  const Tensor widened = contiguous_as(ids, aoti_torch_dtype_int64());
+  if (type == IntegerType::kUInt64 && !is_on_gpu(ids)) {  // on a GPU, looking would wait for it
+    const int64_t width = view.rank() > 0 ? view.sizes[view.rank() - 1] : 1;
+    const int64_t *first = integers(widened), *last = first + widened.numel();
+    const int64_t at = std::find_if(first, last, [](int64_t id) { return id < 0; }) - first;
+    if (first + at != last) refuse_overflow({at / width, view.name}, at % width);
+  }
+  return widened;
 }
 
 Tensor checked_mask(const Tensor& mask, Ints shape, const Keys& keys) {
@@ -25,8 +34,6 @@ Tensor checked_mask(const Tensor& mask, Ints shape, const Keys& keys) {
   keys.require_usable_with(mask, view, /*written=*/false);
   return contiguous_as(mask, aoti_torch_dtype_bool());
 }
-
-int64_t* integers(const Tensor& tensor) { return static_cast<int64_t*>(tensor.data_ptr()); }
 
 std::tuple<Tensor, Tensor> mask_tokens(Tensor input_ids, Tensor key, int64_t mask_id,
                                        int64_t vocab_size, double probability,

@@ -17,6 +17,7 @@ from batchops._tokens.sequences import as_readable, as_samples, gather_on_cpu, i
 from batchops._tokens.transfer import move_together
 
 Column = tuple[Any, ...]
+_NUMPY = (np.ndarray, np.generic)
 _UNREADABLE = (TypeError, ValueError, RuntimeError, OverflowError)
 
 
@@ -31,6 +32,9 @@ class Batch(dict[str, Tensor]):
         tensors = {field: value for field, value in self.items() if isinstance(value, Tensor)}
         self.update(zip(tensors, move_together(list(tensors.values()), device), strict=True))
         return self
+
+    def copy(self) -> "Batch":
+        return Batch(self)
 
     def __getattr__(self, field: str) -> Tensor:
         if field not in self:
@@ -102,12 +106,18 @@ class Collator:
         batch, masks = Batch(), {}
         for field, column in columns.items():
             column, _ = gather_on_cpu(column)
-            if field not in fillers:
+            is_square_mask = field == "attention_mask" and getattr(column[0], "ndim", 1) > 1
+            if field not in fillers or is_square_mask:
                 batch[field] = _stack(column, field)
                 continue
-            padded, masks[field] = _C.pad_sequences(
-                column, field, as_readable, fillers[field], left, self.multiple_of, None
-            )
+            options = as_readable, fillers[field], left, self.multiple_of, None
+            try:
+                padded, masks[field] = _C.pad_sequences(column, field, *options)
+            except TypeError:
+                if field == "input_ids":
+                    raise
+                column = tuple(map(_with_integer_flags, column))
+                padded, masks[field] = _C.pad_sequences(column, field, *options)
             batch[field] = torch.from_numpy(padded)
         is_token = masks.pop("input_ids")
         for field, mask in masks.items():
@@ -119,6 +129,11 @@ class Collator:
 
     def _mask(self, batch: Batch) -> tuple[Tensor, Tensor]:
         marked = batch.pop("special_tokens_mask", None)
+        protected = None if marked is None else marked.bool()
+        attended = batch.get("attention_mask")
+        if attended is not None and attended.ndim == 2:  # samples may come padded with any id
+            padding = torch.from_numpy(attended.numpy() == 0)  # NumPy compares faster
+            protected = padding if protected is None else protected | padding
         special_ids = np.array([self._token_id("pad"), *self.tokenizer.all_special_ids], np.int64)
         return ops.mask_tokens.default(  # type: ignore[no-any-return]
             batch["input_ids"],
@@ -126,7 +141,7 @@ class Collator:
             self._token_id("mask"),
             len(self.tokenizer),
             self.mlm_probability,
-            None if marked is None else marked.bool(),
+            protected,
             torch.from_numpy(special_ids),
         )
 
@@ -173,6 +188,16 @@ def _require_same_lengths(mask: Any, is_token: Any, field: str) -> None:
         )
 
 
+def _with_integer_flags(flags: Any) -> Any:
+    """Masks are often floats, as from `torch.ones(n)`. The reader names whatever else is wrong."""
+    if isinstance(flags, (Tensor, np.ndarray)):
+        flags = flags.tolist()
+    if not isinstance(flags, (list, tuple)):
+        return flags
+    kinds = float, np.floating, np.bool_
+    return [int(flag) if isinstance(flag, kinds) and flag in (0, 1) else flag for flag in flags]
+
+
 def _stack(column: Column, field: str) -> Tensor:
     """A field that is not padded, such as the label, in the dtype that a loss expects."""
     try:
@@ -188,10 +213,23 @@ def _stack(column: Column, field: str) -> Tensor:
 
 def _as_one_tensor(column: Column) -> Tensor:
     if isinstance(column[0], Tensor):
-        return torch.stack([torch.as_tensor(value, device="cpu") for value in column])
-    if isinstance(column[0], np.ndarray):
-        return torch.from_numpy(np.array(column))
-    return torch.tensor(column, device="cpu")
+        stacked = torch.stack([torch.as_tensor(value, device="cpu") for value in column])
+    elif _are_numpy_of_one_dtype(column):
+        stacked = torch.from_numpy(np.array(column))
+    else:
+        values = [value.tolist() if isinstance(value, _NUMPY) else value for value in column]
+        stacked = torch.tensor(values, device="cpu")
+    if stacked.dtype is torch.uint64 and (stacked.long() < 0).any():
+        raise OverflowError("an integer does not fit in int64")
+    return stacked
+
+
+def _are_numpy_of_one_dtype(column: Column) -> bool:
+    """NumPy would stack signed and unsigned integers as floats, and objects as objects."""
+    first = column[0]
+    if not isinstance(first, _NUMPY) or first.dtype.hasobject:
+        return False
+    return all(isinstance(value, _NUMPY) and value.dtype == first.dtype for value in column)
 
 
 def _require_alike(column: Column, field: str) -> None:
@@ -201,7 +239,7 @@ def _require_alike(column: Column, field: str) -> None:
             shapes.append(list(_as_one_tensor((value,)).shape[1:]))
         except _UNREADABLE:
             raise TypeError(
-                f"sample {number} of {field} must hold numbers that fit in 64 bits, "
+                f"sample {number} of {field} must hold floats, or integers that fit in int64, "
                 f"but is {value!r:.60}"
             ) from None
         if shapes[number] != shapes[0]:

@@ -4,13 +4,16 @@ import numbers
 from collections.abc import Callable, Set
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from batchops import _C
 from batchops._arguments import TensorLike, as_indices, as_int
 from batchops._native import ops
 from batchops._random import draw_key
+from batchops._tokens.sequences import as_readable, gather_on_cpu
 
 _mask_tokens: Callable[..., tuple[Tensor, Tensor]] = ops.mask_tokens.default
 
@@ -40,7 +43,7 @@ def mask_tokens(
         generator: Where to draw the seed from. By default, torch's global generator.
         seed: A 64-bit integer to use in place of a generator.
     """
-    input_ids = as_indices(input_ids, "input_ids")
+    input_ids = _as_ids(input_ids)
     mask_id, vocab_size = as_int(mask_id, "mask_id"), as_int(vocab_size, "vocab_size")
     probability = as_probability(probability, "probability")
     protection = () if protected is None else _mask_and_ids(protected, input_ids)
@@ -49,11 +52,37 @@ def mask_tokens(
 
 
 def as_probability(value: Any, name: str) -> float:
-    if type(value) is not float and not isinstance(value, (numbers.Real, torch.SymFloat)):
+    is_number = type(value) is float or isinstance(value, (numbers.Real, torch.SymFloat))
+    if not is_number or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not 0 <= value <= 1:  # type: ignore[operator]
         raise ValueError(f"{name} must be between 0 and 1, but is {value}")
     return float(value)
+
+
+def _as_ids(input_ids: Any) -> Tensor:
+    """Lists go through the native reader, which is faster than torch's and names a bad item."""
+    if not isinstance(input_ids, (list, tuple)) or not input_ids or is_compiling():
+        return as_indices(input_ids, "input_ids")
+    rank = _rank(input_ids)
+    if rank > 2:
+        return as_indices(input_ids, "input_ids")
+    rows, origin = gather_on_cpu(tuple(input_ids) if rank == 2 else (input_ids,))
+    ids, is_token = _C.pad_sequences(rows, "input_ids", as_readable, 0, False, 1, None)
+    if not is_token.all():
+        lengths = is_token.sum(1)
+        number = (lengths != lengths[0]).argmax()
+        raise ValueError(
+            f"sample {number} of input_ids has {lengths[number]} tokens, but sample 0 has "
+            f"{lengths[0]}; pad them with pad_batch"
+        )
+    return torch.from_numpy(ids if rank == 2 else ids[0]).to(origin)
+
+
+def _rank(nested: Any) -> int:
+    if isinstance(nested, (list, tuple, range)):
+        return 1 + _rank(nested[0]) if nested else 1
+    return nested.ndim if isinstance(nested, (Tensor, np.ndarray)) else 0
 
 
 def _mask_and_ids(protected: Any, input_ids: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -80,8 +109,9 @@ def _mask_and_ids(protected: Any, input_ids: Tensor) -> tuple[Tensor | None, Ten
 
 def _looks_like_a_mask(given: Tensor, input_ids: Tensor) -> bool:
     """A tokenizer's `special_tokens_mask` for one sequence is a list of integers too."""
-    if is_compiling() or given.shape != input_ids.shape[-1:] or given.numel() <= 2:
+    if is_compiling() or given.shape != input_ids.shape[-1:]:
         return False
     if given.is_meta or torch._C._are_functorch_transforms_active():
         return False  # its values are out of reach
-    return set(given.tolist()) <= {0, 1}
+    values = set(given.tolist())
+    return values <= {0, 1} and len(values) < given.numel()  # a list of ids has no repeats

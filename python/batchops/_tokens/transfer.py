@@ -8,24 +8,31 @@ from torch.types import Device
 
 
 def move_together(tensors: Sequence[Tensor], device: Device) -> list[Tensor]:
-    """Each tensor on `device`. From the CPU they travel as one buffer, and arrive as its views."""
+    """Each tensor on `device`. From the CPU they travel as one buffer."""
     target = torch.device("cpu" if device is None else device)
     if target.type == "cpu" or not tensors or any(map(_travels_alone, tensors)):
         return [tensor.to(target) for tensor in tensors]
     # From pinned memory, the copy need not wait for the kernels already queued.
     is_cuda = target.type == "cuda"
-    return views_of(staged(tensors, pinned=is_cuda).to(target, non_blocking=is_cuda), tensors)
+    return unpacked(staged(tensors, pinned=is_cuda).to(target, non_blocking=is_cuda), tensors)
 
 
 def staged(tensors: Sequence[Tensor], pinned: bool) -> Tensor:
     words = sum(map(_words, tensors))
     buffer = torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=pinned)
-    for view, tensor in zip(views_of(buffer, tensors), tensors, strict=True):
+    for view, tensor in zip(_views_of(buffer, tensors), tensors, strict=True):
         view.copy_(tensor)
     return buffer
 
 
-def views_of(buffer: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+def unpacked(buffer: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    # Plain views share a version counter, so editing the labels would fail the backward pass
+    # through the ids. torch.save refuses views of one buffer in several dtypes.
+    views = _views_of(buffer, tensors)
+    return [view.data if view.dtype is buffer.dtype else view.clone() for view in views]
+
+
+def _views_of(buffer: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     parts = buffer.split_with_sizes([_words(tensor) for tensor in tensors])
     return [
         part.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
