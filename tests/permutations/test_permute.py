@@ -166,7 +166,7 @@ def test_each_checker_finds_faults_in_any_row(n, k, back_end):
 
 
 @pytest.mark.parametrize("width", [1024, 1027])
-def test_rows_written_past_the_cache(width, back_end):
+def test_results_written_past_the_cache(width, back_end):
     if back_end.startswith("emulated"):
         pytest.skip("too slow to emulate, and only the CPU has this path")
     src, perm = torch.randn(6200, width), torch.randperm(6200)
@@ -175,3 +175,5 @@ def test_rows_written_past_the_cache(width, back_end):
     assert torch.equal(permute_copy_(dst, src, perm, 0), src[perm])
     assert torch.equal(permute_copy_(dst, src, perm, 0, inverse=True)[perm], src)
     assert buffer[0] == buffer[-1] == 0
+    columns = torch.randperm(width)
+    assert torch.equal(apply_permutation(src, columns, 1), src[:, columns])

@@ -22,7 +22,7 @@ class LineLayout {
   LineLayout with_packed(int64_t Axis::* side, int64_t step) const {
     Cell cell = cell_;
     cell.pieces.*side = cell.piece_bytes;
-    cell.bypass_cache = false;
+    if (side == &Axis::dst) cell.bypass_cache = false;
     return {entries_.with_packed(side, step), cell};
   }
 

@@ -57,8 +57,9 @@ Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads)
   Schedule schedule{};
   schedule.entry_grain = ceil_div(kWorkPerThread, cell_work);
   schedule.line_grain = ceil_div(kWorkPerThread, plan.k * cell_work + 4);
-  schedule.bypass_cache = !plan.in_place && plan.cell.piece_bytes >= 4 * kCacheLineBytes &&
-                          lines * plan.k * cell_bytes > kLargestCachedResult;
+  const int64_t side_by_side = lines_side_by_side(plan, scatter, threads);
+  schedule.bypass_cache = !plan.in_place && lines * plan.k * cell_bytes > kLargestCachedResult &&
+                          (side_by_side || plan.cell.piece_bytes >= 4 * kCacheLineBytes);
 
   if (suits_cycles(plan)) {
     const int64_t for_balance = threads / std::gcd(threads, lines);
@@ -68,7 +69,6 @@ Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads)
     return schedule;
   }
 
-  const int64_t side_by_side = lines_side_by_side(plan, scatter, threads);
   const int64_t interleaved =
       std::min(lines_interleaved(plan), kStagedInterleavedBytes / line_bytes);
   // A long row of indices is kept only if it is small beside the data that it moves.

@@ -2,6 +2,7 @@
 // each column is 16 contiguous bytes, so that one index and one load fetch a whole column.
 #pragma once
 
+#include "cpu/permutations/cells.h"
 #include "cpu/permutations/square.h"
 #include "cpu/runtime.h"
 
@@ -33,8 +34,24 @@ class Strip {
   }
 
   template <typename Index>
-  __attribute__((noinline)) static int64_t gather(char* rows, int64_t row_step, const char* scratch,
-                                                  const Index* indices, int64_t count) {
+  static int64_t gather(char* rows, int64_t row_step, const char* scratch, const Index* indices,
+                        int64_t count, bool bypass_cache) {
+    if constexpr (sizeof(Row) == kVectorBytes) {
+      if (bypass_cache && (reinterpret_cast<intptr_t>(rows) | row_step) % kCacheLineBytes == 0) {
+        return gather_columns<true>(rows, row_step, scratch, indices, count);
+      }
+    }
+    return gather_columns<false>(rows, row_step, scratch, indices, count);
+  }
+
+  // Spreads consecutive columns over the squares, so that they come out consecutive.
+  static constexpr int deal_to_squares(int lane) { return lane % kSide * kCount + lane / kSide; }
+
+ private:
+  template <bool BypassCache, typename Index>
+  __attribute__((noinline)) static int64_t gather_columns(char* rows, int64_t row_step,
+                                                          const char* scratch, const Index* indices,
+                                                          int64_t count) {
     const auto move = [=](int64_t i) __attribute__((always_inline)) {
       const Block block = Block::transposed([&](int j) {
         return join([&](int square) {
@@ -42,18 +59,20 @@ class Strip {
         });
       });
 #pragma GCC unroll 16
-      for (int row = 0; row < kSide; ++row)
-        store(rows + row * row_step + i * sizeof(T), block.rows[row]);
+      for (int row = 0; row < kSide; ++row) {
+        char* const to = rows + row * row_step + i * sizeof(T);
+        if constexpr (BypassCache) {
+          store_bypassing_cache(to, Vec<uint8_t>(block.rows[row]));
+        } else {
+          store(to, block.rows[row]);
+        }
+      }
     };
-    return sweep(rows, row_step, count, move);
+    return sweep</*Fetch=*/!BypassCache>(rows, row_step, count, move);
   }
 
-  // Spreads consecutive columns over the squares, so that they come out consecutive.
-  static constexpr int deal_to_squares(int lane) { return lane % kSide * kCount + lane / kSide; }
-
- private:
   // Meanwhile fetches the strip below, which usually comes next, in address order.
-  template <typename Move>
+  template <bool Fetch = true, typename Move>
   static BATCHOPS_INLINE int64_t sweep(const char* rows, int64_t row_step, int64_t count,
                                        const Move& move) {
     constexpr int kBytesPerMove = kWidth * kSquareRowBytes;
@@ -61,7 +80,7 @@ class Strip {
     int64_t i = 0, offset = 0;
     for (; i + kWidth <= count; i += kWidth) {
 #pragma GCC unroll 4
-      for (int done = 0; done < kBytesPerMove; done += kCacheLineBytes) {
+      for (int done = 0; done < Fetch * kBytesPerMove; done += kCacheLineBytes) {
         __builtin_prefetch(coming + offset + done, 0, /*second-level cache*/ 2);
       }
       offset += kBytesPerMove;

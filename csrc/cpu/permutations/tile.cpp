@@ -66,8 +66,8 @@ struct TileLoops {
     int64_t first_line = 0, first_entry = 0;
     if (Side == Indexed::kSource && tile.lines.size == kSide &&
         tile.entries.src == kSquareRowBytes) {
-      first_entry =
-          Strip<T>::gather(tile.dst, tile.lines.dst, tile.src, indices.data, tile.entries.size);
+      first_entry = Strip<T>::gather(tile.dst, tile.lines.dst, tile.src, indices.data,
+                                     tile.entries.size, tile.cell.bypass_cache);
     } else if (Side == Indexed::kNeither && tile.entries.size == kSide &&
                tile.lines.dst == kSquareRowBytes) {
       first_line = Strip<T>::stage(tile.dst, tile.src, tile.entries.src, tile.lines.size);
