@@ -130,7 +130,8 @@ def label(work, shape):
         for contender in ("batchops", peer)
     ],
 )
-def test_beside_peers(benchmark, work, shape, contender):
+@pytest.mark.only_on("cpu")
+def test_beside_peers(benchmark, device, work, shape, contender):
     benchmark.group = label(work, shape)
     call = work(*shape)[contender]
     call()
@@ -139,7 +140,8 @@ def test_beside_peers(benchmark, work, shape, contender):
 
 @pytest.mark.parametrize("contender", ["batchops", "ten times the items"])
 @pytest.mark.parametrize("work", ["pad_batch", "pack_sequences", "mask_tokens"])
-def test_ten_times_the_size(benchmark, work, contender):
+@pytest.mark.only_on("cpu")
+def test_ten_times_the_size(benchmark, device, work, contender):
     benchmark.group = f"growth of {work} to 10^8 tokens"
     sequences = sequences_of("lists", 1000, 500, 500) * (20 if contender == "batchops" else 200)
     if work == "mask_tokens":

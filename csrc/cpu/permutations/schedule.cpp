@@ -74,7 +74,10 @@ Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads)
   // A long row of indices is kept only if it is small beside the data that it moves.
   const bool keep_indices = plan.k <= kIndicesPerTile || side_by_side || interleaved > 1 ||
                             (repeats > 1 && repeats * cell_bytes >= 8 * threads);
-  const bool share_lines = lines < 4 * threads && plan.k >= 2 * schedule.entry_grain;
+  // Threads that share a line also share its cache lines, so they do so only to balance the work
+  // or to save scratch.
+  const bool divides = lines % threads == 0 && (!plan.in_place || lines >= 2 * threads);
+  const bool share_lines = !divides && lines < 4 * threads && plan.k >= 2 * schedule.entry_grain;
   if (!side_by_side && (share_lines || !keep_indices)) {
     schedule.method = share_lines ? Method::kSharedLines : Method::kLongLines;
     if (plan.in_place) schedule.stage = {1, line_bytes, cell_bytes, line_bytes};
