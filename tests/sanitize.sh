@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 mkdir -p build/sanitized
+find build/sanitized -mindepth 1 -maxdepth 1 ! -name build -exec rm -r {} +  # keeps the objects
 git ls-files -z | xargs -0 cp --parents --preserve=timestamps -t build/sanitized
 cd build/sanitized
 

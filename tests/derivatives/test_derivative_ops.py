@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from random_programs import QUANTITIES, gradients_of, mlp, random_case
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -15,7 +16,6 @@ from batchops._derivatives.encoding import decode, encode
 from batchops._derivatives.fused import prepare
 from batchops._derivatives.program import Request
 from batchops._native import ops
-from random_programs import QUANTITIES, gradients_of, mlp, random_case
 
 
 def small(batch=(5,), want=QUANTITIES):

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from random_programs import CONSTANTS, QUANTITIES, Case, gradients_of, mlp, random_case
 
 from batchops._derivatives import interpret
 from batchops._derivatives.program import Activation, Function, Input, Request
-from random_programs import CONSTANTS, QUANTITIES, Case, gradients_of, mlp, random_case
 
 # One count of CPU threads is enough here, where the references take most of the time.
 pytestmark = pytest.mark.parametrize(
