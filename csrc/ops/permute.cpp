@@ -46,7 +46,7 @@ Tensor apply_permutation(Tensor x, Tensor perm, Dims dim, Dims per, bool inverse
   const std::vector<int64_t> shape = resized_shape(src, roles, inverse ? range : rows.count);
   Tensor result = allocate_like(x, shape);
   check_perm(perm, rows, range, /*wait=*/false);
-  if (inverse && rows.count < range) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(result.get()));
+  if (inverse && rows.count < range) set_to_zero(result);
   permute(result, x, roles, perm, rows, inverse);
   return result;
 }

@@ -161,6 +161,8 @@ Tensor allocate_like(const Tensor& tensor, Ints shape) {
   return allocate_dense(shape, dtype_code(tensor), device_of(tensor), channels_last);
 }
 
+void set_to_zero(const Tensor& tensor) { TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(tensor.get())); }
+
 void copy_into(const Tensor& dst, const Tensor& src) {
   if (copy_without_gradient(dst, src)) return;
   throw std::runtime_error(std::string("cannot copy ") + toString(ScalarType(dtype_code(src))) +

@@ -45,6 +45,8 @@ Tensor allocate(Ints shape, int32_t dtype, Device device = {});
 // Of the dtype and device of `tensor`, and channels-last if that is, or else contiguous.
 Tensor allocate_like(const Tensor& tensor, Ints shape);
 
+void set_to_zero(const Tensor& tensor);
+
 // copy_, with no gradient.
 void copy_into(const Tensor& dst, const Tensor& src);
 

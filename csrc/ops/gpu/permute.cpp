@@ -40,7 +40,7 @@ bool check_permutations(const Tensor& perm, const IndexRows& rows, int64_t n, bo
   const int64_t words =
       1 + (compare ? 0 : ceil_div(checked_product(sizes, "the range of perm"), 32));
   const Tensor flags = allocate({&words, 1}, aoti_torch_dtype_int32(), device_of(perm));
-  TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(flags.get()));
+  set_to_zero(flags);
 
   CheckParams params{};
   LoopWriter loops(params.loops);

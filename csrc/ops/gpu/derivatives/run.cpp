@@ -31,8 +31,6 @@ std::optional<int64_t> merged_stride(const Tensor& tensor, int64_t begin, int64_
   return nest.depth() > 1 ? std::nullopt : std::optional(nest.innermost().src);
 }
 
-void set_to_zero(const Tensor& tensor) { TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(tensor.get())); }
-
 // The outer products that reach one parameter's gradient, or one output's part of its Jacobian.
 struct Cover {
   int count = 0;
