@@ -1,20 +1,72 @@
-"""Chooses the device, and ends each run with batchops against the fastest peer on each workload."""
+"""Turns workloads into pytest-benchmark tests, one for each contender."""
 
+import copy
+import functools
+import os
+import random
 import time
-from collections import defaultdict
 
 import pytest
 import torch
 
+import report
+from memory import peak_bytes
+
 RESULTS = pytest.StashKey()
+SHORTEST_ROUND = 50e-6  # long beside the clock's own cost
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="where to run; by default a GPU if there is one")
+    parser.addoption("--threads", type=int, default=2, help="CPU threads for every contender")
+    parser.addoption("--seed", type=int, default=0, help="picks the sweep's shapes")
+    parser.addoption("--draws", type=int, default=8, help="shapes for each function in the sweep")
+    parser.addoption("--seconds", type=float, default=0.12, help="time spent on each contender")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "only_on(*device_types): skip on any other device")
+    config.addinivalue_line("markers", "usual(*workloads): time these")
+    config.addinivalue_line("markers", "sweep(*draws): time what each draw(rng) returns")
+    threads = config.getoption("threads")
+    if hasattr(os, "sched_setaffinity"):  # JAX sizes its thread pool by nothing else
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    os.environ["NUMBA_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+
+
+def pytest_generate_tests(metafunc):
+    option = metafunc.config.getoption
+    workloads = [
+        work for usual in metafunc.definition.iter_markers("usual") for work in usual.args
+    ] + [
+        draw(random.Random(f"{option('seed')} {option('threads')} {draw.__qualname__} {number}"))
+        for sweep in metafunc.definition.iter_markers("sweep")
+        for draw in sweep.args
+        for number in range(option("draws"))
+    ]
+    if workloads:
+        metafunc.parametrize(
+            ("work", "contender"),
+            [
+                pytest.param(work, name, id=f"{work.function} {work}-{name}")
+                for work in workloads
+                for name in work.contenders()
+            ],
+        )
+
+
+@pytest.fixture
+def device(request):
+    present = torch.accelerator.current_accelerator(check_available=True)
+    return torch.device(request.config.getoption("device") or present or "cpu")
+
+
+@functools.lru_cache(1)
+def prepare(work, device):
+    torch.manual_seed(0)
+    work = copy.copy(work)
+    work.device = device
+    return work, work.contenders()
 
 
 def read_clock_when_idle():
@@ -22,33 +74,52 @@ def read_clock_when_idle():
     return time.perf_counter()
 
 
+def warm_up(call, clock, seconds):
+    """Returns the time of one call. Threads that another library left spinning go to sleep."""
+    start, calls = clock(), 0
+    while not calls or clock() - start < seconds:
+        call()
+        calls += 1
+    return (clock() - start) / calls
+
+
 @pytest.fixture
-def device(request, benchmark):
-    """Where to run. On a GPU, each timing waits for it to finish."""
-    present = torch.accelerator.current_accelerator(check_available=True)
-    chosen = torch.device(request.config.getoption("device") or present or "cpu")
-    only_on = request.node.get_closest_marker("only_on")
-    if only_on and chosen.type not in only_on.args:
-        pytest.skip(f"not for {chosen.type}")
-    if chosen.type != "cpu":
+def measure(request, benchmark, device, work, contender):
+    """A call that checks and times one contender. On a GPU, each round waits for it to finish."""
+    if device.type not in work.device_types:
+        pytest.skip(f"not for {device.type}")
+    if device.type != "cpu":
         benchmark._timer = read_clock_when_idle
-    return chosen
+    seconds = request.config.getoption("seconds")
+
+    def run():
+        prepared, contenders = prepare(work, device)
+        call = contenders[contender]
+        prepared.check(contender, call())
+        benchmark.group = f"{work.function} {work}"
+        benchmark.extra_info.update(
+            family=work.family,
+            function=work.function,
+            contender=contender,
+            is_sweep=request.node.get_closest_marker("sweep") is not None,
+            threads=torch.get_num_threads(),
+            peak_bytes=peak_bytes(call, device),
+        )
+        each = warm_up(call, benchmark._timer, seconds / 3)
+        iterations = max(round(SHORTEST_ROUND / each), 1)
+        fewest = 5 if each < seconds else 2
+        rounds = max(round(seconds / each / iterations), fewest)
+        benchmark.pedantic(call, rounds=rounds, iterations=iterations)
+
+    return run
 
 
 def pytest_benchmark_group_stats(config, benchmarks, group_by):
     config.stash[RESULTS] = benchmarks
+    return []  # the summary below replaces a table for each workload
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    workloads = defaultdict(dict)
-    for result in config.stash.get(RESULTS, []):
-        workloads[result["group"]][result["params"]["contender"]] = result["median"]
     terminalreporter.section("median times, and the fastest peer's over batchops'")
-    for workload, times in workloads.items():
-        ours = times.pop("batchops", None)
-        if ours and times:
-            peer = min(times, key=times.get)
-            terminalreporter.line(
-                f"{workload:<52}{ours * 1e6:>11,.1f} us {times[peer] / ours:>11,.2f}x  {peer}"
-            )
+    terminalreporter.line(report.each_workload(report.races(config.stash.get(RESULTS, []))))

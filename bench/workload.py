@@ -1,0 +1,49 @@
+"""What every benchmark is made of."""
+
+import functools
+import math
+
+import torch
+
+# The contenders that are ours, one for each interface. Any other name is a peer.
+EAGER, OP, COMPILED = "batchops", "batchops via torch.ops", "batchops compiled"
+LOOP = "naive loop"  # a peer that the chart also shows by itself
+
+
+class Workload:
+    """One call of a public function, and the other ways to get its result.
+
+    Making one must be cheap, so tensors belong in cached properties. They are made on a copy of
+    the workload, which is dropped when the next is timed.
+    """
+
+    family = function = ""
+    device_types = ("cpu",)
+    device = torch.device("cpu")
+
+    def contenders(self):
+        """Calls that take no arguments, by name."""
+        raise NotImplementedError
+
+    def check(self, contender, result):
+        """Raises if `result` is wrong."""
+
+
+def lazily(build, *arguments):
+    """The call that build(*arguments) returns, built when it is first made."""
+    built = functools.cache(functools.partial(build, *arguments))
+    return lambda: built()()
+
+
+def compiled(function, **options):
+    """`function` under torch.compile, with nothing left over from earlier workloads."""
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False, **options)
+
+
+def draw_size(rng, smallest, largest):
+    """Even on a log scale. Half the draws are at or beside a power of two, where tiles end."""
+    size = math.exp(rng.uniform(math.log(smallest), math.log(largest)))
+    if size > 8 and rng.random() < 0.5:
+        size = 2 ** round(math.log2(size)) + rng.choice([-1, 0, 0, 1])
+    return min(max(round(size), smallest), largest)
