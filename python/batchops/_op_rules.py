@@ -1,8 +1,15 @@
-"""What the fake and vmap rules of all ops share."""
+"""What the autograd, fake and vmap rules of all ops share."""
 
+import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Mapped = tuple[int | None, ...]
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode AD or a torch.func transform may be watching the tensors."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def in_front(tensor: Tensor, mapped: int | None, size: int) -> Tensor:

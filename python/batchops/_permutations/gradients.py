@@ -8,19 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from batchops._native import ops
-from batchops._op_rules import Mapped
+from batchops._op_rules import Mapped, is_transformed
 from batchops._permutations.batching import with_mapped_dim
 
 _shuffle, _apply = ops.shuffle.default, ops.apply_permutation.default
-
-
-def is_transformed() -> bool:
-    """Whether forward-mode AD or a torch.func transform may be watching the tensors."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def shuffle(

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from batchops import _C
 from batchops._native import ops
+from batchops._op_rules import is_transformed
 from batchops._permutations import gradients
 
 _shuffle, _permute_copy = ops.shuffle_.default, ops.permute_copy_.default
@@ -100,7 +101,7 @@ def _write(op: Callable[..., None], *arguments: Any) -> None:
 
 
 def _needs_recording(dst: Tensor, src: Tensor) -> bool:
-    if gradients.is_transformed():
+    if is_transformed():
         return True
     if not (torch.is_grad_enabled() and (dst.requires_grad or src.requires_grad)):
         return False
