@@ -35,37 +35,34 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    option = metafunc.config.getoption
-    workloads = [
-        work for usual in metafunc.definition.iter_markers("usual") for work in usual.args
-    ] + [
+    if "work" not in metafunc.fixturenames:
+        return
+    option, markers = metafunc.config.getoption, metafunc.definition.iter_markers
+    workloads = [work for usual in markers("usual") for work in usual.args] + [
         draw(random.Random(f"{option('seed')} {option('threads')} {draw.__qualname__} {number}"))
-        for sweep in metafunc.definition.iter_markers("sweep")
+        for sweep in markers("sweep")
         for draw in sweep.args
         for number in range(option("draws"))
     ]
-    if workloads:
-        metafunc.parametrize(
-            ("work", "contender"),
-            [
-                pytest.param(work, name, id=f"{work.function} {work}-{name}")
-                for work in workloads
-                for name in work.contenders()
-            ],
-        )
-
-
-@pytest.fixture
-def device(request):
     present = torch.accelerator.current_accelerator(check_available=True)
-    return torch.device(request.config.getoption("device") or present or "cpu")
+    device = torch.device(option("device") or present or "cpu")
+    for work in workloads:
+        work.device = device
+    metafunc.parametrize(
+        ("work", "contender"),
+        [
+            pytest.param(work, name, id=f"{work.function} {work}-{name}")
+            for work in workloads
+            if device.type in work.device_types
+            for name in work.contenders()
+        ],
+    )
 
 
 @functools.lru_cache(1)
-def prepare(work, device):
+def prepare(work):
     torch.manual_seed(0)
     work = copy.copy(work)
-    work.device = device
     return work, work.contenders()
 
 
@@ -84,16 +81,14 @@ def warm_up(call, clock, seconds):
 
 
 @pytest.fixture
-def measure(request, benchmark, device, work, contender):
+def measure(request, benchmark, work, contender):
     """A call that checks and times one contender. On a GPU, each round waits for it to finish."""
-    if device.type not in work.device_types:
-        pytest.skip(f"not for {device.type}")
-    if device.type != "cpu":
+    if work.device.type != "cpu":
         benchmark._timer = read_clock_when_idle
     seconds = request.config.getoption("seconds")
 
     def run():
-        prepared, contenders = prepare(work, device)
+        prepared, contenders = prepare(work)
         call = contenders[contender]
         prepared.check(contender, call())
         benchmark.group = f"{work.function} {work}"
@@ -103,7 +98,7 @@ def measure(request, benchmark, device, work, contender):
             contender=contender,
             is_sweep=request.node.get_closest_marker("sweep") is not None,
             threads=torch.get_num_threads(),
-            peak_bytes=peak_bytes(call, device),
+            peak_bytes=peak_bytes(call, work.device),
         )
         each = warm_up(call, benchmark._timer, seconds / 3)
         iterations = max(round(SHORTEST_ROUND / each), 1)

@@ -35,6 +35,15 @@ def lazily(build, *arguments):
     return lambda: built()()
 
 
+def interfaces(call, op):
+    """Our contenders, from a call of the public function and a call of its op."""
+    return {EAGER: call, OP: op, COMPILED: lazily(compiled, call)}
+
+
+def draw_key(device="cpu"):
+    return torch.randint(2**63 - 1, (), device=device)
+
+
 def compiled(function, **options):
     """`function` under torch.compile, with nothing left over from earlier workloads."""
     torch.compiler.reset()
