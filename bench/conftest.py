@@ -74,7 +74,7 @@ def read_clock_when_idle():
 def warm_up(call, clock, seconds):
     """Returns the time of one call. Threads that another library left spinning go to sleep."""
     start, calls = clock(), 0
-    while not calls or clock() - start < seconds:
+    while calls < 2 or clock() - start < seconds:
         call()
         calls += 1
     return (clock() - start) / calls

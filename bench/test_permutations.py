@@ -1,231 +1,127 @@
-"""Each permutation op on the CPU, beside the fastest forms in torch, NumPy and Numba."""
+"""The shapes that the permutation functions are timed on."""
 
-import functools
+import math
 
-import numpy as np
 import pytest
 import torch
 
-import batchops
-from batchops._cli.workloads import conv_stack
+from batchops._cli.workloads import VGG19_CHANNELS
+from index_work import Draw, Invert
+from move_work import LAYOUTS, Apply, Copy, Shuffle, ShuffleInPlace
+from weight_work import ShuffleWeights
+from workload import Growth, draw_size
 
-RNG = np.random.default_rng(0)
-
-
-@functools.cache
-def numba_fisher_yates():
-    numba = pytest.importorskip("numba")
-
-    @numba.njit(parallel=True)
-    def draw(rows, n):
-        out = np.empty((rows, n), np.int64)
-        for row in numba.prange(rows):
-            for i in range(n):
-                j = int(np.random.random() * (i + 1))  # faster than randint, though not exact
-                out[row, i] = out[row, j]
-                out[row, j] = i
-        return out
-
-    return draw
-
-
-def permuted_in_numpy(array, axis):
-    return RNG.permuted(array, axis=axis, out=array)
-
-
-def randperm(rows, n):
-    contenders = {
-        "batchops": lambda: batchops.randperm_batched(rows, n),
-        "rand().argsort()": lambda: torch.rand(rows, n).argsort(),
-        "NumPy permuted": lambda: permuted_in_numpy(np.tile(np.arange(n), (rows, 1)), 1),
-        "Numba": lambda: numba_fisher_yates()(rows, n),
-    }
-    if n > 100:
-        contenders["randperm loop"] = lambda: [torch.randperm(n) for _ in range(rows)]
-    return contenders
-
-
-def one_row(n):
-    return {
-        "batchops": lambda: batchops.randperm_batched(1, n),
-        "torch.randperm": lambda: torch.randperm(n),
-    }
-
-
-def first_k(rows, n, k):
-    return {
-        "batchops": lambda: batchops.randperm_batched(rows, n, k=k),
-        "rand().topk()": lambda: torch.rand(rows, n).topk(k, sorted=False).indices,
-    }
-
-
-def padded_rows(rows, n):
-    lengths, positions = torch.randint(n + 1, (rows, 1)), torch.arange(n)
-    return {
-        "batchops": lambda: batchops.randperm_batched(rows, n, lengths=lengths[:, 0]),
-        "rand().argsort()": lambda: (
-            torch.rand(rows, n).where(positions < lengths, positions + 1).argsort()
-        ),
-    }
-
-
-def inversion(rows, n):
-    perm, positions = batchops.randperm_batched(rows, n), torch.arange(n).expand(rows, n)
-    return {
-        "batchops": lambda: batchops.invert_permutation(perm),
-        "scatter_": lambda: torch.empty_like(perm).scatter_(1, perm, positions),
-    }
-
-
-def shuffle_rows_by_argsort(rows):
-    rows.copy_(rows.gather(1, torch.rand(rows.shape).argsort()))
-
-
-def conv_kernels(*shape):
-    weight = torch.randn(shape)
-    kernels = weight.view(shape[0] * shape[1], -1)
-    return {
-        "batchops": lambda: batchops.shuffle_(weight, (2, 3), per=(0, 1)),
-        "gather by argsort": lambda: shuffle_rows_by_argsort(kernels),
-        "NumPy permuted": lambda: permuted_in_numpy(kernels.numpy(), 1),
-    }
-
-
-def vgg19_convs():
-    net = conv_stack()
-    kernels = [conv.weight.detach().view(-1, 9) for conv in net]
-    return {
-        "batchops": lambda: batchops.shuffle_weights_(net),
-        "gather by argsort": lambda: [shuffle_rows_by_argsort(each) for each in kernels],
-        "NumPy permuted": lambda: [permuted_in_numpy(each.numpy(), 1) for each in kernels],
-    }
-
-
-def all_entries(*shape):
-    x = torch.randn(shape)
-    flat = x.view(-1)
-    return {
-        "batchops": lambda: batchops.shuffle_(x, (0, 1)),
-        "index by randperm": lambda: flat.copy_(flat[torch.randperm(len(flat))]),
-        "NumPy shuffle": lambda: RNG.shuffle(flat.numpy()),
-    }
-
-
-def keep_tokens(rows, n, width, k):
-    x, starts = torch.randn(rows, n, width), n * torch.arange(rows)[:, None]
-
-    def select():
-        kept = torch.rand(rows, n).topk(k, sorted=False).indices + starts
-        return x.view(-1, width).index_select(0, kept.view(-1))
-
-    return {"batchops": lambda: batchops.shuffle(x, 1, per=0, k=k), "index_select by topk": select}
-
-
-def apply_to_each_row(rows, n):
-    x, perm = torch.randn(rows, n), batchops.randperm_batched(rows, n)
-    return {
-        "batchops": lambda: batchops.apply_permutation(x, perm, 1),
-        "gather": lambda: x.gather(1, perm),
-    }
-
-
-def copy_rows(*shape):
-    src, dst, perm = torch.randn(shape), torch.randn(shape), torch.randperm(shape[0])
-    return {
-        "batchops": lambda: batchops.permute_copy_(dst, src, perm, 0),
-        "plain copy_": lambda: dst.copy_(src),
-    }
-
-
-def rows_in_place(*shape):
-    x, perm = torch.randn(shape), torch.randperm(shape[0])
-    return {
-        "batchops": lambda: batchops.permute_copy_(x, x, perm, 0),
-        "v.copy_(v[p])": lambda: x.copy_(x[perm]),
-    }
-
-
-def copy_columns(*shape):
-    src, dst, perm = torch.randn(shape), torch.randn(shape), torch.randperm(shape[1])
-    return {
-        "batchops": lambda: batchops.permute_copy_(dst, src, perm, 1),
-        "gather(out=)": lambda: torch.gather(src, 1, perm.expand(shape), out=dst),
-        "index_select(out=)": lambda: torch.index_select(src, 1, perm, out=dst),
-    }
-
-
+MOST_ITEMS = 30_000_000  # about ten times VGG19's largest layer
+FLOATS = [torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16]
 MATRICES = [(1024, 1024), (4096, 4096), (50_000, 768)]
-SHAPES = {
-    randperm: [
-        (25_000, 2),
-        (262_144, 9),
-        (256, 196),
-        (2048, 1024),
-        (49, 1025),
-        (64, 50_000),
-        (1, 10**6),
-    ],
-    one_row: [(10,)],
-    first_k: [(2048, 3000, 8)],
-    padded_rows: [(20_000, 12), (256, 512)],
-    inversion: [(4096, 196)],
-    conv_kernels: [(512, 512, 3, 3), (256, 256, 5, 5), (256, 128, 7, 7)],
-    vgg19_convs: [()],
-    all_entries: [(4096, 4096)],
-    keep_tokens: [(256, 196, 768, 49)],
-    apply_to_each_row: [(4096, 196)],
-    copy_rows: MATRICES,
-    rows_in_place: MATRICES,
-    copy_columns: MATRICES,
-}
 
 
-def label(work, shape):
-    return f"{work.__name__} {'x'.join(map(str, shape))}".strip()
-
-
-@functools.lru_cache(1)
-def contenders_of(work, shape):
-    return work(*shape)
-
-
-@pytest.mark.parametrize(
-    ("work", "shape", "contender"),
-    [
-        pytest.param(work, shape, contender, id=f"{label(work, shape)}-{contender}")
-        for work, shapes in SHAPES.items()
-        for shape in shapes
-        for contender in work(*shape)
-    ],
+@pytest.mark.usual(
+    Draw(1, 10),
+    Draw(25_000, 2),
+    Draw(262_144, 9, with_loop=True),
+    Draw(256, 196),
+    Draw(2048, 1024),
+    Draw(49, 1025),
+    Draw(64, 50_000),
+    Draw(1, 10**6),
+    Draw(2048, 3000, k=8, with_loop=True),
+    Draw(256, 512, ragged=True),
+    Invert(4096, 196),
+    Shuffle((256, 196, 768), per=(0,), k=49),
+    ShuffleInPlace((512 * 512, 9, 1), per=(0,)),
+    ShuffleInPlace((256 * 256, 25, 1), per=(0,)),
+    ShuffleInPlace((256 * 128, 49, 1), per=(0,)),
+    ShuffleInPlace((1, 4096 * 4096, 1)),
+    ShuffleWeights(VGG19_CHANNELS, with_loop=True),
+    Apply((4096, 196, 1), per=(0,)),
+    *(Copy((1, *shape), against_plain_copy=True) for shape in MATRICES),
+    *(Copy((1, *shape), in_place=True) for shape in MATRICES),
+    *(Copy((*shape, 1)) for shape in MATRICES),
+    Growth(Draw(262_144, 9), Draw(2_621_440, 9)),
+    Growth(Draw(2048, 1024), Draw(20_480, 1024)),
+    Growth(Draw(1, 10**6), Draw(1, 10**7)),
+    Growth(*(ShuffleInPlace((rows, 9, 1), per=(0,)) for rows in (262_144, 2_621_440))),
+    Growth(*(ShuffleInPlace((1, n, 1)) for n in (2**24, 10 * 2**24))),
+    Growth(*(Copy((1, rows, 4096), in_place=True) for rows in (4096, 40_960))),
+    Growth(*(Copy((rows, 4096, 1)) for rows in (4096, 40_960))),
 )
-@pytest.mark.only_on("cpu")
-def test_beside_peers(benchmark, device, work, shape, contender):
-    benchmark.group = label(work, shape)
-    call = contenders_of(work, shape)[contender]
-    call()
-    benchmark(call)
+def test_usual(measure):
+    measure()
 
 
-@pytest.mark.parametrize("contender", ["batchops", "ten times the items"])
-@pytest.mark.parametrize(
-    ("work", "shape", "grown"),
-    [
-        pytest.param(work, shape, grown, id=label(work, shape))
-        for work, shape, grown in [
-            (randperm, (262_144, 9), 0),
-            (randperm, (2048, 1024), 0),
-            (randperm, (1, 10**6), 1),
-            (conv_kernels, (512, 512, 3, 3), 0),
-            (all_entries, (4096, 4096), 0),
-            (rows_in_place, (4096, 4096), 0),
-            (copy_columns, (4096, 4096), 0),
-        ]
-    ],
+def rows_and_length(rng):
+    items = draw_size(rng, 16, MOST_ITEMS)
+    n = draw_size(rng, 2, items)
+    return max(items // n, 1), n
+
+
+def some_of(rng, n):
+    return draw_size(rng, 1, n - 1) if rng.random() < 0.25 else None
+
+
+def geometry(rng):
+    others, n = rows_and_length(rng)
+    width = rng.choice([1, 1, others, draw_size(rng, 1, others), draw_size(rng, 1, others)])
+    shape = others // width, n, width
+    per = rng.choice([(), (), (), (0,), (0,), (0,), (0, 2), (2,)])
+    return {
+        "shape": shape,
+        "per": tuple(dim for dim in per if shape[dim] > 1),
+        "dtype": rng.choice([*FLOATS, torch.int64, torch.uint8]),
+        "layout": rng.choice(["contiguous"] * 3 + [*LAYOUTS]),
+    }
+
+
+def differentiable_geometry(rng):
+    drawn = geometry(rng)
+    backward = drawn["dtype"].is_floating_point and rng.random() < 0.4
+    return {**drawn, "k": some_of(rng, drawn["shape"][1]), "backward": backward}
+
+
+def randperm_batched(rng):
+    rows, n = rows_and_length(rng)
+    k, dtype = some_of(rng, n), rng.choice([torch.int64, torch.int64, torch.int32])
+    unusual = rng.random() < 0.25
+    return Draw(rows, n, k, dtype, ragged=unusual and not k, sort=unusual and bool(k))
+
+
+def invert_permutation(rng):
+    return Invert(*rows_and_length(rng), rng.choice([torch.int64, torch.int64, torch.int32]))
+
+
+def shuffle(rng):
+    return Shuffle(**differentiable_geometry(rng))
+
+
+def shuffle_(rng):
+    return ShuffleInPlace(**geometry(rng))
+
+
+def apply_permutation(rng):
+    return Apply(**differentiable_geometry(rng))
+
+
+def permute_copy_(rng):
+    return Copy(**geometry(rng), in_place=rng.random() < 0.5)
+
+
+def shuffle_weights_(rng):
+    layers, side = draw_size(rng, 1, 60), rng.choice([1, 3, 3, 5, 7])
+    widest = draw_size(rng, 4, math.isqrt(2 * MOST_ITEMS // layers) // side)
+    channels = tuple(rng.randint(widest // 2, widest) for _ in range(layers + 1))
+    modes = ["unit", "tensor", "rows", "columns"] + ["kernel"] * 3 * (side > 1)
+    return ShuffleWeights(channels, side, rng.choice(modes), rng.choice(FLOATS))
+
+
+@pytest.mark.sweep(
+    randperm_batched,
+    invert_permutation,
+    shuffle,
+    shuffle_,
+    apply_permutation,
+    permute_copy_,
+    shuffle_weights_,
 )
-@pytest.mark.only_on("cpu")
-def test_ten_times_the_size(benchmark, device, work, shape, grown, contender):
-    benchmark.group = f"growth of {label(work, shape)}"
-    scale = 1 if contender == "batchops" else 10
-    benchmark(
-        work(*(size * (scale if i == grown else 1) for i, size in enumerate(shape)))["batchops"]
-    )
+def test_sweep(measure):
+    measure()

@@ -1,5 +1,6 @@
 """What every benchmark is made of."""
 
+import copy
 import functools
 import math
 
@@ -29,6 +30,22 @@ class Workload:
         """Raises if `result` is wrong."""
 
 
+class Growth(Workload):
+    """batchops against itself on a workload of ten times the items, to show linear time."""
+
+    family, function = "growth", "growth of"
+
+    def __init__(self, usual, grown):
+        self.usual, self.grown = usual, grown
+
+    def __str__(self):
+        return f"{self.usual.function} {self.usual}"
+
+    def contenders(self):
+        usual, grown = (copy.copy(work).contenders()[EAGER] for work in (self.usual, self.grown))
+        return {EAGER: usual, "ten times the items": grown}
+
+
 def lazily(build, *arguments):
     """The call that build(*arguments) returns, built when it is first made."""
     built = functools.cache(functools.partial(build, *arguments))
@@ -38,6 +55,11 @@ def lazily(build, *arguments):
 def interfaces(call, op):
     """Our contenders, from a call of the public function and a call of its op."""
     return {EAGER: call, OP: op, COMPILED: lazily(compiled, call)}
+
+
+def describe(size, dtype, **flags):
+    words = [size, str(dtype).removeprefix("torch."), *(name for name in flags if flags[name])]
+    return " ".join(words)
 
 
 def draw_key(device="cpu"):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 VGG19_CHANNELS = (3, 64, 64, 128, 128, *[256] * 4, *[512] * 8)
 
 
-def conv_stack(channels: Sequence[int] = VGG19_CHANNELS) -> nn.Sequential:
-    return nn.Sequential(*(nn.Conv2d(inputs, outputs, 3) for inputs, outputs in pairwise(channels)))
+def conv_stack(channels: Sequence[int] = VGG19_CHANNELS, side: int = 3) -> nn.Sequential:
+    return nn.Sequential(*(nn.Conv2d(*pair, side) for pair in pairwise(channels)))
 
 
 @torch.no_grad()
