@@ -3,8 +3,12 @@
 import os
 import platform
 import re
+import runpy
+import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pybind11
@@ -14,8 +18,13 @@ from torch.utils import cpp_extension
 
 if sys.platform == "win32":
     sys.exit("batchops needs GCC or Clang on Linux or macOS; on Windows, install it under WSL.")
-if torch.__version__ < "2.11":
-    sys.exit(f"batchops needs torch 2.11 or later, but found {torch.__version__}.")
+if fault := runpy.run_path("python/batchops/_torch_release.py")["too_old"](torch.__version__):
+    sys.exit(fault)
+
+# torch compiles with this default, and setuptools would link with the one that built Python.
+os.environ["CXX"] = os.environ.get("CXX") or "c++"
+# ninja lies here, which is not on PATH in an environment that was never activated.
+os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 
 CSRC, CUDA, METAL = Path("csrc"), Path("cuda"), Path("metal")
 
@@ -40,9 +49,41 @@ TORCH_FLAGS = [
 ]
 CUDA_ARCHITECTURES = "7.5;8.0;8.6;9.0+PTX"  # later cards compile the PTX when they first run
 
+# The newest parts of the language and its library that csrc uses.
+CPP20_PROBE = """
+#include <algorithm>
+#include <bit>
+#include <span>
+auto f(std::span<double> s) { return []<int>(double x) { return std::bit_cast<long long>(x); }; }
+auto g(std::span<double> s) { return std::ranges::count(s, 0.0); }
+"""
+
 
 def sources(*folders: Path, pattern: str = "*.cpp") -> list[str]:
     return sorted(str(path) for folder in folders for path in folder.rglob(pattern))
+
+
+def require_toolchain() -> None:
+    """Says what to install, where the build would end in pages of errors."""
+    compiler = os.environ["CXX"]
+    command = shlex.split(f"{compiler} {os.environ.get('CXXFLAGS', '')}")
+    advice = (
+        "Install GCC 11 or Clang 13 or later (`apt install g++`, `dnf install gcc-c++`, "
+        "`xcode-select --install`), or set CXX to one."
+    )
+    if not shutil.which(command[0]):
+        sys.exit(f"batchops needs a C++ compiler, but {command[0]} was not found. {advice}")
+
+    command += ["-std=c++20", f"-I{sysconfig.get_path('include')}", "-fsyntax-only", "-xc++", "-"]
+    faults = {
+        CPP20_PROBE: f"batchops needs C++20, which {compiler} cannot compile. {advice}",
+        "#include <Python.h>": "batchops needs Python's headers, but Python.h cannot be included. "
+        "Install them (`apt install python3-dev`, `dnf install python3-devel`).",
+    }
+    for source, fault in faults.items():
+        probe = subprocess.run(command, input=source, capture_output=True, text=True)
+        if probe.returncode:
+            sys.exit(probe.stderr + fault)
 
 
 def op_library(isa: str) -> Extension:
@@ -101,13 +142,19 @@ class Build(cpp_extension.BuildExtension):
         self.force = True
 
     def run(self) -> None:
+        require_toolchain()
         super().run()
         shaders = Path(self.get_ext_fullpath("batchops._C")).parent / "_metal" / "shaders"
-        shaders.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(shaders, ignore_errors=True)
+        shaders.mkdir(parents=True)
         for source in METAL.glob("*.metal"):
             (shaders / source.name).write_text(with_includes_pasted(source, set()))
 
     def build_extensions(self) -> None:
+        # Python's own link flags may name its folder on this machine, which a wheel must not keep.
+        rpaths = re.findall(r"-Wl,-rpath\S+", sysconfig.get_config_var("LDSHARED"))
+        for linker in (self.compiler.linker_so, self.compiler.linker_so_cxx):
+            linker[:] = [flag for flag in linker if flag not in rpaths]
         everything = self.extensions
         self.extensions = for_cpu = [ext for ext in everything if not ext.optional]
         super().build_extensions()

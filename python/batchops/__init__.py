@@ -1,6 +1,6 @@
 """Batched permutations and per-sample MLP derivatives for PyTorch, one native call each."""
 
-from batchops import _gpu  # noqa: F401  (registers the GPU back ends)
+from batchops import _gpu  # noqa: F401  (loads the ops, and registers the GPU back ends)
 from batchops._derivatives.api import (
     Derivatives,
     derivatives,
