@@ -128,10 +128,9 @@ class Invert(Workload):
         return torch.arange(self.n, dtype=self.dtype).expand(self.rows, self.n)
 
     def contenders(self):
-        apply = torch.ops.batchops.apply_permutation
         return interfaces(
             lambda: batchops.invert_permutation(self.perm),
-            lambda: apply(self.positions(), self.perm, [1], [0], True),
+            lambda: torch.ops.batchops.invert_permutation(self.perm),
         ) | {
             "scatter_": lambda: torch.empty_like(self.perm).scatter_(
                 1, self.perm, self.positions()

@@ -38,8 +38,11 @@ class ShuffleWeights(Workload):
     def weights(self):
         return {f"{number}.weight": conv.weight.detach() for number, conv in enumerate(self.model)}
 
+    def find_weights(self):
+        return [each.detach() for name, each in self.model.named_parameters() if "weight" in name]
+
     def each_row(self, shuffle):
-        for weight in self.weights.values():
+        for weight in self.find_weights():
             shuffle(weight.view(weight.shape[: DIMS_BEFORE_A_ROW[self.mode]].numel(), -1))
 
     def by_gather(self, rows):
@@ -47,7 +50,7 @@ class ShuffleWeights(Workload):
 
     def by_index_select(self):
         dim = ("rows", "columns").index(self.mode)
-        for weight in self.weights.values():
+        for weight in self.find_weights():
             perm = torch.randperm(weight.shape[dim], device=self.device)
             weight.copy_(weight.index_select(dim, perm))
 

@@ -25,11 +25,13 @@ void require_convertible(const Tensor& src, const Tensor& dst) {
   copy_into(allocate({}, dtype_code(dst)), allocate({}, dtype_code(src)));
 }
 
+// With `check`, a bad `perm` may be found after `dst` has been partly written.
 void permute(const Tensor& dst, const Tensor& src, const Roles& roles, const Tensor& perm,
-             const IndexRows& rows, bool inverse) {
+             const IndexRows& rows, bool inverse, bool check = false) {
   PermutePlan plan = plan_permute(describe(dst, "dst"), describe(src, "src"), roles);
-  is_on_gpu(dst) ? gpu::permute({dst, src, std::move(plan)}, perm, rows, inverse)
-                 : cpu::permute(plan, rows, inverse);
+  if (!is_on_gpu(dst)) return cpu::permute(plan, rows, inverse, check);
+  if (check) check_perm(perm, rows, plan.n, /*wait=*/false);
+  gpu::permute({dst, src, std::move(plan)}, perm, rows, inverse);
 }
 
 // With `inverse`, the result has `n` entries, and is zero where `perm` puts nothing.
@@ -45,9 +47,15 @@ Tensor apply_permutation(Tensor x, Tensor perm, Dims dim, Dims per, bool inverse
   require_same_device(x, "x", perm, "perm");
   const std::vector<int64_t> shape = resized_shape(src, roles, inverse ? range : rows.count);
   Tensor result = allocate_like(x, shape);
-  check_perm(perm, rows, range, /*wait=*/false);
   if (inverse && rows.count < range) set_to_zero(result);
-  permute(result, x, roles, perm, rows, inverse);
+  permute(result, x, roles, perm, rows, inverse, /*check=*/true);
+  return result;
+}
+
+Tensor invert_permutation(Tensor perm) {
+  const IndexRows rows = index_rows(perm);
+  Tensor result = allocate(describe(perm, "perm").sizes, dtype_code(perm));
+  cpu::invert(rows, result.data_ptr());
   return result;
 }
 
@@ -106,6 +114,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) {
   m.def(
       "apply_permutation(Tensor x, Tensor perm, int[] dim, int[] per, bool inverse=False, "
       "SymInt? n=None) -> Tensor");
+  m.def("invert_permutation(Tensor perm) -> Tensor");
   m.def(
       "permute_copy_(Tensor(a!)[] dst, Tensor[] src, Tensor perm, int[] dim, int[] per, "
       "int[] dim_counts=[], bool inverse=False, bool check=True) -> ()");
@@ -113,6 +122,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) {
 
 STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, m) {
   m.impl("apply_permutation", TORCH_BOX(&apply_permutation));
+  m.impl("invert_permutation", TORCH_BOX(&invert_permutation));  // Python registers the GPUs'
   m.impl("permute_copy_", TORCH_BOX(&permute_copy_));
 }
 

@@ -31,6 +31,8 @@ struct Cell {
   bool bypass_cache = false;  // a back end's choice, for a destination too large to stay cached
 
   int64_t bytes() const { return piece_bytes * pieces.size; }
+  bool has_word_pieces() const { return piece_bytes <= 8 && 8 % piece_bytes == 0; }
+  bool is_word() const { return pieces.size == 1 && has_word_pieces(); }
 };
 
 struct PermutePlan {

@@ -14,8 +14,9 @@ from batchops._derivatives.api import (
 )
 from batchops._derivatives.explain import Explanation, explain
 from batchops._derivatives.mlp import MLP
+from batchops._permutations.inversion import invert_permutation
 from batchops._permutations.permute import apply_permutation, permute_copy_
-from batchops._permutations.randperm import invert_permutation, randperm_batched
+from batchops._permutations.randperm import randperm_batched
 from batchops._permutations.shuffle import shuffle, shuffle_
 from batchops._permutations.weights import shuffle_weights_
 from batchops._tokens.collator import Collator

@@ -64,9 +64,12 @@ def indexed(x, perm, dims, per):
     return picked.reshape(shape).permute([order.index(d) for d in range(x.ndim)])
 
 
-def random_roles(rng, most_items=60_000):
+SIZES = [0, *[1, 2, 2, 3, 3, 4, 5, 7, 9, 16, 17, 33, 64, 65, 130, 300, 1025, 5000] * 4]
+LARGE_SIZES = [2, 3, 8, 15, 50, 257, 700, 8200, 20_000, 70_000]
+
+
+def random_roles(rng, sizes=SIZES, most_items=60_000):
     """A shape, with the dims to permute and the dims that get their own permutations."""
-    sizes = [0, *[1, 2, 2, 3, 3, 4, 5, 7, 9, 16, 17, 33, 64, 65, 130, 300, 1025, 5000] * 4]
     while True:
         shape = [rng.choice(sizes) for _ in range(rng.randint(1, 5))]
         if math.prod(max(size, 1) for size in shape) <= most_items:
@@ -79,12 +82,11 @@ def random_roles(rng, most_items=60_000):
 
 # (shape, dim, per) in float32, named for the path that they take through the CPU kernels.
 PATHS = {
+    "several lines in a register": ((70, 5), [1], [0]),
     "16 in a register": ((70, 16), [1], [0]),
     "17 in registers": ((70, 17), [1], [0]),
-    "32 in registers": ((70, 32), [1], [0]),
-    "33 in registers": ((70, 33), [1], [0]),
-    "64 in registers": ((70, 64), [1], [0]),
-    "65 in memory": ((70, 65), [1], [0]),
+    "256 in registers": ((70, 256), [1], [0]),
+    "257 in memory": ((70, 257), [1], [0]),
     "conv kernels": ((64, 35, 3, 3), [2, 3], [0, 1]),
     "longest short rows": ((37, 1024), [1], [0]),
     "shortest long rows": ((37, 1025), [1], [0]),
@@ -108,4 +110,16 @@ PATHS = {
     "cells fetched ahead": ((30_000, 20), [0], []),
     "few repeats of many groups": ((500, 3, 11), [2], [0]),
     "dims apart": ((30, 7, 41), [0, 2], [1]),
+}
+
+# The same, for tensors whose first dim is the innermost.
+COLUMN_MAJOR_PATHS = {
+    "one band": ((20_000, 7), [0], []),
+    "bands and a rest": ((700, 401), [0], []),
+    "bands and one more column": ((2048, 193), [0], []),
+    "bands of several groups": ((5, 4000, 11), [1], [0]),
+    "short lines fetched ahead": ((3000, 33), [1], [0]),
+    "lines shared by threads": ((6, 20_000), [1], [0]),
+    "repeats a block at a time": ((9, 40, 300), [1], [0]),
+    "groups together": ((14, 700, 3), [1], [0]),
 }

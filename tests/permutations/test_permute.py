@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 from layouts import (
+    COLUMN_MAJOR_PATHS,
     DTYPES,
+    LARGE_SIZES,
     PATHS,
     buffer_after_writing,
     indexed,
@@ -14,7 +16,8 @@ from layouts import (
     same_bits,
 )
 
-from batchops import apply_permutation, invert_permutation, permute_copy_, shuffle
+from batchops import apply_permutation, invert_permutation, permute_copy_, randperm_batched, shuffle
+from batchops._permutations.inversion import scatter_positions
 
 pytestmark = pytest.mark.usefixtures("back_end")
 
@@ -48,6 +51,27 @@ def test_random_layouts_match_indexing(rng):
     for _ in range(300):
         shape, dims, per = random_roles(rng)
         check_every_form(rng, *random_view(rng, shape, rng.choice(DTYPES)), dims, per)
+
+
+def test_large_random_layouts_match_indexing(rng, back_end):
+    if back_end.startswith("emulated"):
+        pytest.skip("too slow to emulate")
+    for _ in range(40):
+        shape, dims, per = random_roles(rng, LARGE_SIZES, most_items=400_000)
+        check_every_form(rng, *random_view(rng, shape, rng.choice(DTYPES)), dims, per)
+
+
+@pytest.mark.parametrize("path", COLUMN_MAJOR_PATHS)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.int64])
+def test_column_major_paths_match_indexing(rng, path, dtype, back_end):
+    if back_end.startswith("emulated"):
+        pytest.skip("only the CPU has these paths")
+    shape, dims, per = COLUMN_MAJOR_PATHS[path]
+    buffer = random_bits([math.prod(shape)], dtype)
+    x = buffer.view(shape[::-1]).permute(*range(len(shape))[::-1])
+    drawn = randperm_batched([shape[d] for d in per], shape[dims[0]], seed=1)
+    assert same_bits(shuffle(x, dims, per=per, seed=1), indexed(x, drawn, dims, per))
+    check_every_form(rng, x, buffer, dims, per)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -144,25 +168,69 @@ def test_lists_are_copied_in_order_with_their_own_dims():
     assert torch.equal(square, expected[0]) and torch.equal(grid, expected[1])
 
 
-@pytest.mark.parametrize("shape", [(0,), (1,), (5, 0), (0, 5), (3, 4, 200), (2, 70_000)])
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
-def test_invert_permutation_equals_argsort(shape, dtype):
-    perm = torch.rand(shape).argsort().to(dtype)
-    assert same_bits(invert_permutation(perm), perm.argsort().to(dtype))
+@pytest.mark.parametrize("invert", [invert_permutation, scatter_positions])
+@pytest.mark.parametrize("shape", [(0,), (1,), (5, 0), (0, 5), (3, 4, 200), (2, 70_000), (70_000,)])
+def test_invert_permutation_equals_argsort(rng, invert, shape):
+    for _ in range(3):
+        perm = random_perm(rng, shape[:-1], shape[-1])
+        assert same_bits(invert(perm), perm.argsort().to(perm.dtype))
 
 
-@pytest.mark.parametrize("n", [5, 287, 288, 20_000, 10**12])
+def with_each_fault(good, n):
+    """Copies of `good` with one bad index in the last row, and what the error must say."""
+    for value, message in [(good[-1, 0], "repeats"), (n, "indices from 0"), (-1, "has -1")]:
+        bad = good.clone()
+        bad[-1, -1] = value
+        for laid_out in [bad, bad.repeat_interleave(2, 1)[:, ::2], *[bad.int()] * (n < 2**31)]:
+            yield laid_out, pytest.raises(ValueError, match=f"perm.*{message}")
+
+
+@pytest.mark.parametrize("n", [5, 287, 288, 20_000, 2 * 10**6, 10**12])
 @pytest.mark.parametrize("k", [2, 300, 4100])
 def test_each_checker_finds_faults_in_any_row(n, k, back_end):
     k, rows = min(k, n), 70 if back_end == "cpu" else 2
     x = torch.zeros(()).expand(rows, n)
     good = shuffle(torch.arange(n - k, n).expand(rows, k), 1, per=0)
     dst = apply_permutation(x, good, 1)
-    for value, message in [(good[-1, 0], "repeats"), (n, "indices from 0"), (-1, "has -1")]:
-        bad = good.clone()
-        bad[-1, -1] = value
-        with pytest.raises(ValueError, match=f"perm.*{message}"):
+    for bad, refused in with_each_fault(good, n):
+        with refused:
             permute_copy_(dst, x, bad, 1)
+
+
+@pytest.mark.parametrize(
+    "shape", [(3000, 2), (3000, 7), (70, 300), (3, 40_000), (1, 40_000), (1, 2_200_000)]
+)
+def test_checks_made_while_moving_miss_nothing(shape, back_end):
+    if back_end != "cpu":
+        pytest.skip("a GPU checks first")
+    x, good = torch.randn(shape), randperm_batched(*shape)
+    assert torch.equal(apply_permutation(x, good, 1), x.gather(1, good))
+    assert torch.equal(apply_permutation(x, good, 1, inverse=True).gather(1, good), x)
+    assert torch.equal(
+        invert_permutation(good).gather(1, good), torch.arange(shape[1]).expand(shape)
+    )
+    for bad, refused in with_each_fault(good, shape[1]):
+        with refused:
+            apply_permutation(x, bad, 1)
+        with refused:
+            apply_permutation(x, bad, 1, inverse=True)
+        with refused:
+            invert_permutation(bad)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.float32, torch.int64])
+def test_lines_of_every_length_that_registers_hold(dtype, back_end):
+    if back_end != "cpu":
+        pytest.skip("only the CPU has this path")
+    for n in [*range(1, 36), *(edge + step for edge in range(48, 530, 16) for step in (0, 1))]:
+        x = random_bits([131, n], dtype)
+        for perm in [randperm_batched(131, n), randperm_batched((), n)]:
+            for kept in [perm, perm[..., : n // 2]]:
+                buffer = random_bits([133, kept.shape[-1]], dtype)
+                expected = buffer.clone()
+                expected[1:-1] = x.gather(1, kept.expand(131, -1))
+                permute_copy_(buffer[1:-1], x, kept, 1)
+                assert same_bits(buffer, expected), (n, kept.shape)
 
 
 @pytest.mark.parametrize("width", [1024, 1027])

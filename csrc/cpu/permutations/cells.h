@@ -42,6 +42,9 @@ struct PairedCopy {
   }
 };
 
+// The hardware's own prefetching serves longer cells, and its string copy does not read them first.
+constexpr int64_t kLongestFetchedCell = 32 << 10;
+
 // A cache line or more.
 struct LongCopy {
   int64_t bytes;
@@ -50,6 +53,7 @@ struct LongCopy {
   // Asks the cache for one line of `coming` with each line copied, if `Fetch`.
   template <bool Fetch = false>
   BATCHOPS_INLINE void operator()(char* to, const char* from, const char* coming = nullptr) const {
+    if (bytes > kLongestFetchedCell && !bypass_cache) return void(std::memcpy(to, from, bytes));
     const int64_t last = bytes - kCacheLineBytes;
     int64_t offset = -reinterpret_cast<uintptr_t>(to) % kCacheLineBytes;
     if (offset != 0) copy_line<false>(to, from);
@@ -81,28 +85,26 @@ constexpr int64_t kFetchAheadBytes = 8 << 10;
 template <typename Copy>
 BATCHOPS_INLINE void copy_and_fetch(Copy copy, char* to, const char* from, const char* coming) {
   if constexpr (std::is_same_v<Copy, LongCopy>) {
-    // The hardware's own prefetching serves longer cells.
-    if (copy.bytes <= 4 * kFetchAheadBytes) return copy.template operator()<true>(to, from, coming);
+    if (copy.bytes <= kLongestFetchedCell) return copy.template operator()<true>(to, from, coming);
   }
   __builtin_prefetch(coming);
   copy(to, from);
 }
 
+// Calls `visit` with a zero of the unsigned type of 1, 2, 4 or 8 bytes.
+template <typename Visit>
+BATCHOPS_INLINE void visit_word_type(int64_t bytes, const Visit& visit) {
+  if (bytes == 1) return visit(uint8_t{});
+  if (bytes == 2) return visit(uint16_t{});
+  bytes == 4 ? visit(uint32_t{}) : visit(uint64_t{});
+}
+
 template <typename Visit>
 BATCHOPS_INLINE void visit_piece_copy(Cell cell, const Visit& visit) {
   const int64_t bytes = cell.piece_bytes;
-  switch (bytes) {
-    case 1:
-      return visit(WordCopy<uint8_t>{});
-    case 2:
-      return visit(WordCopy<uint16_t>{});
-    case 3:
-      return visit(PairedCopy<2>{3});
-    case 4:
-      return visit(WordCopy<uint32_t>{});
-    case 8:
-      return visit(WordCopy<uint64_t>{});
-  }
+  if (cell.has_word_pieces())
+    return visit_word_type(bytes, [&]<typename Word>(Word) { visit(WordCopy<Word>{}); });
+  if (bytes == 3) return visit(PairedCopy<2>{bytes});
   if (bytes < 8) return visit(PairedCopy<4>{bytes});
   if (bytes <= 16) return visit(PairedCopy<8>{bytes});
   if (bytes <= 32) return visit(PairedCopy<16>{bytes});

@@ -11,8 +11,12 @@ void randperm(const RandpermPlan& plan);
 // Permutes by rows of the stream, drawn as they are needed.
 void shuffle(const PermutePlan& plan, const Stream& stream);
 
-// Permutes by stored indices, or by their inverse. Indices out of range are clamped.
-void permute(const PermutePlan& plan, const IndexRows& perm, bool inverse);
+// Permutes by stored indices, or by their inverse. With `check`, it throws as check_permutations
+// does, though perhaps after some writes. Without, bad indices leave unspecified values.
+void permute(const PermutePlan& plan, const IndexRows& perm, bool inverse, bool check);
+
+// Writes contiguous rows of the same type, or throws as check_permutations does.
+void invert(const IndexRows& perm, void* out);
 
 // Throws unless each row holds distinct indices below `n`.
 void check_permutations(const IndexRows& perm, int64_t n);

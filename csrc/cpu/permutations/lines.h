@@ -22,6 +22,8 @@ class LineLayout {
   LineLayout with_packed(int64_t Axis::* side, int64_t step) const {
     Cell cell = cell_;
     cell.pieces.*side = cell.piece_bytes;
+    if (cell.pieces.is_packed(cell.piece_bytes))
+      cell.piece_bytes *= std::exchange(cell.pieces.size, 1);
     if (side == &Axis::dst) cell.bypass_cache = false;
     return {entries_.with_packed(side, step), cell};
   }

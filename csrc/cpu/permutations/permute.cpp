@@ -4,6 +4,7 @@
 #include "cpu/permutations/cycles.h"
 #include "cpu/permutations/kernels.h"
 #include "cpu/permutations/lines.h"
+#include "cpu/permutations/own_rows.h"
 #include "cpu/permutations/schedule.h"
 #include "cpu/permutations/stored.h"
 
@@ -38,7 +39,7 @@ class Permuter {
           run_line_by_line(begin, end, /*grain=*/plan_.n);
         });
       case Method::kTiles:
-        if (groups >= std::min<int64_t>(8 * thread_count(), repeats)) {
+        if (schedule_.split_by_group) {
           return parallel_for(
               groups, ceil_div(schedule_.line_grain, repeats),
               [&](int64_t begin, int64_t end) { run_tiles(begin, end, 0, repeats); });
@@ -73,7 +74,7 @@ class Permuter {
 
   void run_tiles(int64_t group_begin, int64_t group_end, int64_t repeat_begin,
                  int64_t repeat_end) const {
-    const int64_t n = plan_.n, k = plan_.k, repeats = repeat_end - repeat_begin;
+    const int64_t n = plan_.n, k = plan_.k;
     const int64_t tile_groups = std::min(schedule_.tile_groups, group_end - group_begin);
     const Scratch<Index> indices(tile_groups * k + kIndexSlack);
     const Scratch<char> stage(stage_.bytes);
@@ -82,20 +83,21 @@ class Permuter {
       fill_({group, count, 0, k}, indices.data());
       plan_.groups.for_each_run(group, count, [&](int64_t done, Offsets start, Axis run) {
         const Index* rows = indices.data() + done * k;
-        // Lines that share their indices go together, unless that would make tiny tiles.
-        if (run.size > repeats && (repeats == 1 || repeats * k <= 128)) {
+        if (schedule_.tiles_cross_groups) {
           for (int64_t repeat = repeat_begin; repeat < repeat_end; ++repeat) {
             permute_lines(lines_at(start, plan_.repeats.offsets(repeat), run), {rows, k, n},
                           stage.data());
           }
           return;
         }
-        for (int64_t i = 0; i < run.size; ++i) {
-          const Offsets at{start.dst + i * run.dst, start.src + i * run.src};
-          plan_.repeats.for_each_run(
-              repeat_begin, repeats, [&](int64_t, Offsets repeat, Axis axis) {
-                permute_lines(lines_at(at, repeat, axis), {rows + i * k, 0, n}, stage.data());
-              });
+        for (int64_t first = repeat_begin; first < repeat_end; first += schedule_.tile_repeats) {
+          const int64_t repeats = std::min(schedule_.tile_repeats, repeat_end - first);
+          for (int64_t i = 0; i < run.size; ++i) {
+            const Offsets at{start.dst + i * run.dst, start.src + i * run.src};
+            plan_.repeats.for_each_run(first, repeats, [&](int64_t, Offsets repeat, Axis axis) {
+              permute_lines(lines_at(at, repeat, axis), {rows + i * k, 0, n}, stage.data());
+            });
+          }
         }
       });
     }
@@ -151,11 +153,28 @@ class Permuter {
   const LineLayout direct_, staging_, permuting_;
 };
 
+// The part of `plan` that is `count` bands of its innermost repeats, each moved as one cell.
+PermutePlan in_bands(PermutePlan plan, int64_t first, int64_t count, int64_t band) {
+  const Axis columns = plan.repeats.take_innermost();
+  plan.dst += first * columns.dst;
+  plan.src += first * columns.src;
+  plan.repeats.append({count, band * columns.dst, band * columns.src});
+  plan.cell.pieces = {band, columns.dst, columns.src};
+  return plan;
+}
+
 template <typename Fill>
 void run(const PermutePlan& plan, const Fill& fill, bool scatter) {
   if (plan.is_empty) return;
-  plan.n <= kLongestNarrowRow ? Permuter<uint32_t>(plan, fill, scatter).run()
-                              : Permuter<uint64_t>(plan, fill, scatter).run();
+  const auto run_part = [&](const PermutePlan& part) {
+    part.n <= kLongestNarrowRow ? Permuter<uint32_t>(part, fill, scatter).run()
+                                : Permuter<uint64_t>(part, fill, scatter).run();
+  };
+  const int64_t band = scatter ? 0 : columns_per_band(plan);
+  if (band == 0) return run_part(plan);
+  const int64_t columns = plan.repeats.innermost().size, rest = columns % band;
+  run_part(in_bands(plan, 0, columns / band, band));
+  if (rest > 0) run_part(in_bands(plan, columns - rest, 1, rest));
 }
 
 }  // namespace
@@ -164,7 +183,9 @@ void shuffle(const PermutePlan& plan, const Stream& stream) {
   run(plan, [&](RowSlice slice, auto* out) { draw_rows(stream, plan.n, slice, out); }, false);
 }
 
-void permute(const PermutePlan& plan, const IndexRows& perm, bool inverse) {
+void permute(const PermutePlan& plan, const IndexRows& perm, bool inverse, bool check) {
+  if (permute_by_own_rows(plan, perm, inverse, check)) return;
+  if (check) check_permutations(perm, plan.n);
   run(plan, [&](RowSlice slice, auto* out) { read_rows(perm, slice, plan.n - 1, out); }, inverse);
 }
 

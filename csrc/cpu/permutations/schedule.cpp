@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "cpu/permutations/square.h"
+#include "cpu/permutations/tile.h"
 
 namespace batchops::cpu {
 namespace {
@@ -20,7 +21,13 @@ constexpr int64_t kShortestCycledCell = 256;
 constexpr int64_t kShortestCycledLine = 512 << 10;
 constexpr int64_t kLongestCycledSlice = 64 << 10;
 
+constexpr int64_t kReusedBytes = 128 << 10;
 constexpr int64_t kLargestCachedResult = 24 << 20;
+
+// Rows of scratch this far apart use different cache sets.
+int64_t odd_cache_lines(int64_t at_least) {
+  return round_up(at_least, kCacheLineBytes) | kCacheLineBytes;
+}
 
 bool suits_cycles(const PermutePlan& plan) {
   return plan.in_place && plan.cell.pieces.size == 1 && plan.cell.bytes() >= kShortestCycledCell &&
@@ -40,20 +47,69 @@ int64_t lines_side_by_side(const PermutePlan& plan, bool scatter, int64_t thread
   return enough_lines && packed && plan.n > 64 && 2 * plan.k >= plan.n ? side : 0;
 }
 
+bool groups_are_innermost(const PermutePlan& plan, int64_t Axis::* side) {
+  const int64_t step = plan.groups.innermost().*side;
+  return step != 0 && step < plan.entries.innermost().*side &&
+         (plan.repeats.size() == 1 || step < plan.repeats.innermost().*side);
+}
+
+int64_t groups_span(const PermutePlan& plan) {
+  return plan.groups.innermost().size * plan.groups.innermost().dst;
+}
+
+// Whether a tile's lines should be neighbouring groups, rather than the repeats of one.
+bool tiles_cross_groups(const PermutePlan& plan) {
+  const int64_t groups = plan.groups.innermost().size, repeats = plan.repeats.size();
+  const bool share_cache_lines = groups_are_innermost(plan, &Axis::dst) ||
+                                 (groups_are_innermost(plan, &Axis::src) &&
+                                  plan.entries.innermost().dst < plan.repeats.innermost().dst);
+  const bool repeats_make_tiny_tiles = groups > repeats && repeats * plan.k <= 128;
+  return repeats == 1 || repeats_make_tiny_tiles ||
+         (share_cache_lines && (groups >= 8 || groups * plan.k >= 1024) && groups * plan.k >= 64);
+}
+
+// Where the next group reads the same cache lines, few enough repeats that those are still cached.
+int64_t repeats_at_once(const PermutePlan& plan) {
+  if (!groups_are_innermost(plan, &Axis::src)) return plan.repeats.size();
+  return round_up(ceil_div(kReusedBytes / kCacheLineBytes, plan.n), 32);
+}
+
 // How many neighbouring lines, each with its own permutation, share a cache line of the source.
 int64_t lines_interleaved(const PermutePlan& plan) {
   const int64_t step = plan.groups.innermost().src;
-  const bool interleaved =
-      plan.repeats.size() == 1 && step != 0 && step < plan.entries.innermost().src;
-  return interleaved ? kCacheLineBytes / step : 0;
+  return groups_are_innermost(plan, &Axis::src) ? kCacheLineBytes / step : 0;
+}
+
+// Threads that take neighbouring groups should not be writing to the same cache lines.
+bool splits_by_group(const PermutePlan& plan, int64_t threads) {
+  const int64_t groups = plan.groups.size(), repeats = plan.repeats.size();
+  const bool crowded =
+      groups_are_innermost(plan, &Axis::dst) && groups_span(plan) < 8 * kCacheLineBytes * threads;
+  return crowded ? repeats == 1 : groups >= std::min(8 * threads, repeats);
 }
 
 }  // namespace
+
+int64_t columns_per_band(const PermutePlan& plan) {
+  const Axis columns = plan.repeats.innermost(), rows = plan.entries.innermost();
+  const int64_t bytes = plan.cell.bytes();
+  const bool is_transposed = columns.size > 1 && columns.dst == bytes && rows.src < columns.src;
+  // Squares need a packed source, and without them only a line that outgrows the cache gains.
+  const bool gains =
+      plan.n * rows.src >= kReusedBytes ||
+      (rows.src == bytes && std::min(plan.n, columns.size) * bytes >= kSquareRowBytes);
+  if (!(is_transposed && gains && plan.cell.is_word() && 2 * plan.k >= plan.n)) return 0;
+  return std::min(odd_cache_lines(std::max(kReusedBytes / plan.n, 2 * kCacheLineBytes)) / bytes,
+                  columns.size);
+}
 
 Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads) {
   const int64_t cell_bytes = plan.cell.bytes(), line_bytes = plan.n * cell_bytes;
   const int64_t repeats = plan.repeats.size(), lines = plan.groups.size() * repeats;
   const int64_t cell_work = ceil_div(cell_bytes, kBytesPerWork);
+  const bool is_band =
+      plan.cell.pieces.size > 1 && plan.cell.pieces.src > plan.entries.innermost().src;
+  const bool staged = plan.in_place || is_band;
   Schedule schedule{};
   schedule.entry_grain = ceil_div(kWorkPerThread, cell_work);
   schedule.line_grain = ceil_div(kWorkPerThread, plan.k * cell_work + 4);
@@ -76,23 +132,29 @@ Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads)
                             (repeats > 1 && repeats * cell_bytes >= 8 * threads);
   // Threads that share a line also share its cache lines, so they do so only to balance the work
   // or to save scratch.
-  const bool divides = lines % threads == 0 && (!plan.in_place || lines >= 2 * threads);
-  const bool share_lines = !divides && lines < 4 * threads && plan.k >= 2 * schedule.entry_grain;
+  const bool divides = lines % threads == 0 && (!staged || lines >= 2 * threads);
+  // But where lines interleave in the destination, it is sharing them out that shares cache lines.
+  const bool tangled = threads > 1 && groups_are_innermost(plan, &Axis::dst) && repeats == 1 &&
+                       (interleaved <= 1 || groups_span(plan) < 2 * kCacheLineBytes * threads);
+  const bool share_lines =
+      (tangled || (!divides && lines < 4 * threads)) && plan.k >= 2 * schedule.entry_grain;
   if (!side_by_side && (share_lines || !keep_indices)) {
     schedule.method = share_lines ? Method::kSharedLines : Method::kLongLines;
-    if (plan.in_place) schedule.stage = {1, line_bytes, cell_bytes, line_bytes};
+    if (staged) schedule.stage = {1, line_bytes, cell_bytes, line_bytes};
     return schedule;
   }
 
   schedule.method = Method::kTiles;
+  schedule.split_by_group = splits_by_group(plan, threads);
+  schedule.tiles_cross_groups = tiles_cross_groups(plan);
+  schedule.tile_repeats = repeats_at_once(plan);
   schedule.tile_groups = std::max(rows_per_tile(plan.k), std::min<int64_t>(interleaved, 16));
   if (side_by_side) {
     schedule.stage = {side_by_side, cell_bytes, kSquareRowBytes, plan.n * kSquareRowBytes};
-  } else if (plan.in_place || (interleaved > 1 && !scatter && plan.k == plan.n && plan.n > 64)) {
-    // An odd number of cache lines apart, so that interleaved lines use different cache sets.
-    const int64_t step = interleaved > 1 && line_bytes >= 512
-                             ? round_up(line_bytes, kCacheLineBytes) | kCacheLineBytes
-                             : line_bytes;
+  } else if (staged ||
+             (interleaved > 1 && !scatter && plan.k == plan.n && plan.n > kLongestUnstagedLine)) {
+    const int64_t step =
+        interleaved > 1 && line_bytes >= 512 ? odd_cache_lines(line_bytes) : line_bytes;
     const int64_t count = std::clamp<int64_t>(std::max(kStagedBytes / step, interleaved), 1, lines);
     schedule.stage = {count, step, cell_bytes, count * step};
   }

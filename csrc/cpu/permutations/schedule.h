@@ -23,12 +23,19 @@ struct Stage {
 struct Schedule {
   Method method;
   Stage stage;
-  int64_t tile_groups;  // rows of indices held at once
+  int64_t tile_groups;      // rows of indices held at once
+  bool split_by_group;      // or else the threads split the repeats
+  bool tiles_cross_groups;  // or else the lines of a tile are repeats of one group
+  int64_t tile_repeats;
   int64_t cell_slices;  // for kCycles, the tasks that share each cell
   bool bypass_cache;
   // The fewest entries, and the fewest lines, that are worth a thread.
   int64_t entry_grain, line_grain;
 };
+
+// Rows gathered from a column-major source would miss the cache at every element, so a band of
+// columns is first transposed into the stage. Returns its width, or 0 for any other layout.
+int64_t columns_per_band(const PermutePlan& plan);
 
 Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads);
 

@@ -1,6 +1,8 @@
 #include "cpu/permutations/tile.h"
 
 #include "cpu/permutations/cells.h"
+#include "cpu/permutations/fetch.h"
+#include "cpu/permutations/registers.h"
 #include "cpu/permutations/strips.h"
 
 namespace batchops::cpu {
@@ -10,10 +12,14 @@ enum class Indexed { kNeither, kSource, kDestination };
 
 // Past this size a line is unlikely to be in the cache, and random cells are fetched ahead.
 constexpr int64_t kCachedLineBytes = 1 << 20;
+// A loop over words is so short that the core overlaps the misses of its own caches unaided.
+constexpr int64_t kCachedLineOfWords = 8 << 20;
 
 // The loops over one tile, in the order that suits its layout.
 template <Indexed Side, typename Index, typename Copy>
 struct TileLoops {
+  static constexpr auto kIndexed = Side == Indexed::kSource ? &Axis::src : &Axis::dst;
+
   Tile tile;
   TileIndices<Index> indices;
   Copy copy;
@@ -33,20 +39,29 @@ struct TileLoops {
   }
 
   BATCHOPS_INLINE void along_lines() const {
+    const LineFetcher fetch(indices.n, tile.entries.size, tile.lines.*kIndexed,
+                            tile.entries.*kIndexed);
+    const char* const indexed = Side == Indexed::kSource ? tile.src : tile.dst;
     for (int64_t line = 0; line < tile.lines.size; ++line) {
+      fetch(line, indexed + line * tile.lines.*kIndexed);
 #pragma GCC unroll 4
       for (int64_t i = 0; i < tile.entries.size; ++i) copy(to(line, i), from(line, i));
     }
   }
 
   BATCHOPS_INLINE void along_lines_fetching_ahead() const {
-    const int64_t bytes = tile.cell.piece_bytes, last = tile.entries.size - 1;
+    const int64_t bytes = tile.cell.bytes(), last = tile.entries.size - 1;
     const int64_t ahead = std::clamp<int64_t>(kFetchAheadBytes / bytes, 1, 48);
+    const Axis pieces = tile.cell.pieces;
+    const int64_t step = pieces.*kIndexed;
+    const int64_t strided_bytes =
+        step > kCacheLineBytes ? 0 : std::min(pieces.size * step, kFetchAheadBytes);
     for (int64_t line = 0; line < tile.lines.size; ++line) {
       for (int64_t i = 0; i <= last; ++i) {
         const int64_t coming = std::min(i + ahead, last);
-        copy_and_fetch(copy, to(line, i), from(line, i),
-                       Side == Indexed::kSource ? from(line, coming) : to(line, coming));
+        const char* const cell = Side == Indexed::kSource ? from(line, coming) : to(line, coming);
+        if constexpr (std::is_same_v<Copy, StridedCopy>) fetch_range(cell, strided_bytes);
+        copy_and_fetch(copy, to(line, i), from(line, i), cell);
       }
     }
   }
@@ -93,6 +108,7 @@ template <Indexed Side, typename Index, typename Copy>
 void move_cells(const Tile& tile, TileIndices<Index> indices, Copy copy) {
   TileLoops<Side, Index, Copy> loops{tile, indices, copy};
   const Axis lines = tile.lines, entries = tile.entries;
+  const int64_t cached_line_bytes = tile.cell.is_word() ? kCachedLineOfWords : kCachedLineBytes;
 
   if constexpr (requires { typename Copy::Word; }) {
     constexpr int64_t kBytes = sizeof(typename Copy::Word);
@@ -100,21 +116,21 @@ void move_cells(const Tile& tile, TileIndices<Index> indices, Copy copy) {
         lines.src == kBytes && entries.dst == kBytes) {
       return loops.template in_squares<typename Copy::Word>();
     }
-    if (entries.dst == kBytes && entries.src == kBytes && indices.n * kBytes <= kCachedLineBytes) {
+    if (entries.dst == kBytes && entries.src == kBytes && indices.n * kBytes <= cached_line_bytes) {
       loops.tile.entries.dst = loops.tile.entries.src = kBytes;  // known steps fold into addressing
       return loops.along_lines();
     }
   }
 
   const bool src_interleaves = lines.src != 0 && lines.src < entries.src;
-  if (lines.size > 1 && (src_interleaves || lines.dst < entries.dst)) {
+  const bool stays_cached =
+      Side == Indexed::kSource && indices.n <= kLongestUnstagedLine && entries.size >= 4;
+  if (lines.size > 1 && ((src_interleaves && !stays_cached) || lines.dst < entries.dst)) {
     const int64_t band = src_interleaves && lines.dst < entries.dst ? lines.size : 16;
     for (int64_t line = 0; line < lines.size; line += band) {
       loops.across_lines(line, std::min(line + band, lines.size), 0);
     }
-  } else if (tile.cell.bypass_cache ||
-             indices.n * (Side == Indexed::kSource ? entries.src : entries.dst) >
-                 kCachedLineBytes) {
+  } else if (tile.cell.bypass_cache || indices.n * entries.*loops.kIndexed > cached_line_bytes) {
     loops.along_lines_fetching_ahead();
   } else {
     loops.along_lines();
@@ -127,36 +143,20 @@ void move_tile(const Tile& tile, TileIndices<Index> indices) {
   if (tile.cell.bypass_cache) finish_bypassing_cache();
 }
 
-#if defined(__AVX512F__)
-// A line of up to 64 four-byte cells is held in registers and permuted there.
-template <int Vectors>
-void gather_in_registers(const Tile tile, const TileIndices<uint32_t> indices) {
-  const uint64_t read = _bzhi_u64(~uint64_t{0}, indices.n);
-  const uint64_t written = _bzhi_u64(~uint64_t{0}, tile.entries.size);
-  for (int64_t line = 0; line < tile.lines.size; ++line) {
-    __m512i cells[4] = {};
-    for (int v = 0; v < Vectors; ++v) {
-      cells[v] =
-          _mm512_maskz_loadu_epi32(read >> 16 * v, tile.src + line * tile.lines.src + 64 * v);
-    }
-    for (int v = 0; v < Vectors; ++v) {
-      const __m512i picks = _mm512_loadu_si512(indices.data + line * indices.line_step + 16 * v);
-      __m512i picked = _mm512_permutex2var_epi32(cells[0], picks, cells[1]);
-      if (Vectors > 2) {
-        picked = _mm512_mask_mov_epi32(picked, _mm512_test_epi32_mask(picks, _mm512_set1_epi32(32)),
-                                       _mm512_permutex2var_epi32(cells[2], picks, cells[3]));
-      }
-      _mm512_mask_storeu_epi32(tile.dst + line * tile.lines.dst + 64 * v, written >> 16 * v,
-                               picked);
-    }
-  }
-}
-#endif
-
 }  // namespace
 
 void copy_tile(const Tile& tile) {
   Tile merged = tile;
+  // The pieces of a band become lines, so that squares can transpose them.
+  if (tile.cell.pieces.size > 1 && tile.cell.pieces.src > tile.entries.src &&
+      tile.entries.size > 1) {
+    merged.lines = std::exchange(merged.cell.pieces, {1, 0, 0});
+    for (int64_t line = 0; line < tile.lines.size; ++line) {
+      merged.dst = tile.dst + line * tile.lines.dst, merged.src = tile.src + line * tile.lines.src;
+      copy_tile(merged);
+    }
+    return;
+  }
   // Whatever is contiguous on both sides joins the cell.
   for (Axis* axis : {&merged.entries, &merged.lines}) {
     if (merged.cell.pieces.size > 1 || !axis->is_packed(merged.cell.piece_bytes)) break;
@@ -170,16 +170,10 @@ void copy_tile(const Tile& tile) {
 
 template <typename Index>
 void gather_tile(const Tile& tile, TileIndices<Index> indices) {
-#if defined(__AVX512F__)
   if constexpr (std::is_same_v<Index, uint32_t>) {
-    if (indices.n <= 64 && tile.cell.bytes() == 4 && tile.cell.pieces.size == 1 &&
-        tile.entries.dst == 4 && tile.entries.src == 4) {
-      return (indices.n <= 16   ? gather_in_registers<1>
-              : indices.n <= 32 ? gather_in_registers<2>
-                                : gather_in_registers<4>)(tile, indices);
-    }
+    if (fits_registers(indices.n, tile.entries, tile.cell))
+      return gather_in_registers(tile, indices);
   }
-#endif
   move_tile<Indexed::kSource>(tile, indices);
 }
 

@@ -5,6 +5,9 @@
 
 namespace batchops::cpu {
 
+// Up to this many entries, lines that interleave in the source are read where they lie.
+constexpr int64_t kLongestUnstagedLine = 64;
+
 struct Tile {
   char* dst;
   const char* src;

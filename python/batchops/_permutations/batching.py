@@ -1,4 +1,4 @@
-"""vmap rules. Each is still one call: the mapped dim becomes a dim of the op's own."""
+"""vmap rules of the index ops. Each is still one call: the mapped dim joins the batch."""
 
 from typing import Any
 
@@ -29,11 +29,6 @@ def _randperm_batched(
     return ops.randperm_batched(keys, [size, *batch], n, k, dtype, lengths, *rest), 0
 
 
-def with_mapped_dim(
-    size: int, mapped: Mapped, x: Tensor, order: Tensor, dim: list[int], per: list[int]
-) -> tuple[Tensor, Tensor, list[int], list[int]]:
-    """The arguments of shuffle or apply_permutation, whose `order` is a key or a perm."""
-    dim, per = ([each + (each >= 0) for each in dims] for dims in (dim, per))
-    if mapped[1] is not None:
-        order, per = order.movedim(mapped[1], 0), [0, *per]
-    return in_front(x, mapped[0], size), order, dim, per
+@register_vmap(ops.invert_permutation.default)
+def _invert_permutation(info: Any, mapped: Mapped, perm: Tensor) -> tuple[Tensor, int]:
+    return ops.invert_permutation(in_front(perm, mapped[0], info.batch_size)), 0

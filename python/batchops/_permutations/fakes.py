@@ -85,6 +85,11 @@ def _apply_permutation(
     return _resized(x, dim, perm.shape[-1] if n is None else n)
 
 
+@register_fake(ops.invert_permutation.default)
+def _invert_permutation(perm: Tensor) -> Tensor:
+    return perm.new_empty(perm.shape)
+
+
 @register_fake(ops.permute_copy_.default)
 def _permute_copy_(dst: list[Tensor], src: list[Tensor], perm: Tensor, *_: Any) -> None:
     for target, source in zip(dst, src, strict=True):

@@ -8,11 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import unwrap_if_dead
 from torch.compiler import is_dynamo_compiling
 
 from batchops._native import ops
-from batchops._op_rules import Mapped, is_transformed
-from batchops._permutations.batching import with_mapped_dim
+from batchops._op_rules import (
+    Mapped,
+    call_below_autograd,
+    in_front,
+    is_transformed,
+    register_differentiable,
+)
 
 _shuffle, _apply = ops.shuffle.default, ops.apply_permutation.default
 
@@ -40,13 +46,12 @@ def apply_permutation(
 
 
 def _call(op: Callable[..., Tensor], x: Tensor, order: Tensor, *options: Any) -> Tensor:
-    if is_dynamo_compiling():
-        return op(x, order, *options)
-    if (x.requires_grad and torch.is_grad_enabled()) or is_transformed():
-        permuted: Tensor = _Permute.apply(x, order, _Call(op, options, x.shape))
-        return permuted
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(x, order, *options)
+    if not is_dynamo_compiling():
+        if is_transformed():
+            return _Permute.apply(x, order, _Call(op, options, x.shape))  # type: ignore[no-any-return]
+        if x.requires_grad and torch.is_grad_enabled():
+            return _record(unwrap_if_dead(x), order, _Call(op, options, x.shape))
+    return call_below_autograd(op, x, order, *options)
 
 
 @dataclass
@@ -73,8 +78,7 @@ class _Call:
 class _Permute(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, order: Tensor, call: _Call) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            return call.op(x, order, *call.options)
+        return call_below_autograd(call.op, x, order, *call.options)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -96,14 +100,14 @@ class _Permute(torch.autograd.Function):
         info: Any, mapped: Mapped, x: Tensor, order: Tensor, call: _Call
     ) -> tuple[Tensor, int]:
         dim, per, *rest = call.options
-        return _call(
-            call.op, *with_mapped_dim(info.batch_size, mapped, x, order, dim, per), *rest
-        ), 0
+        dim, per = ([each + (each >= 0) for each in dims] for dims in (dim, per))
+        if mapped[1] is not None:  # each sample has a key or perm of its own
+            order, per = order.movedim(mapped[1], 0), [0, *per]
+        return _call(call.op, in_front(x, mapped[0], info.batch_size), order, dim, per, *rest), 0
 
 
-# Traced graphs and direct calls reach the same functions through the dispatcher. The second key is
-# entered before any torch.func transform, where an autograd.Function can serve them all.
-_library = torch.library.Library("batchops", "IMPL")
-for _key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
-    _library.impl("shuffle", shuffle, _key)
-    _library.impl("apply_permutation", apply_permutation, _key)
+# Function.apply takes 20 microseconds to prepare for torch.func.
+_record: Callable[..., Tensor] = super(torch.autograd.Function, _Permute).apply  # type: ignore[misc]
+
+register_differentiable("shuffle", shuffle)
+register_differentiable("apply_permutation", apply_permutation)

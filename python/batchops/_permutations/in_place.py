@@ -4,7 +4,7 @@ A parameter, or a view of one, is overwritten as torch.nn.init does, with no rec
 write that a derivative depends on becomes a new tensor and a `copy_`, which autograd records.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,7 +14,12 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from batchops import _C
 from batchops._native import ops
-from batchops._op_rules import is_transformed
+from batchops._op_rules import (
+    call_below_autograd,
+    is_transformed,
+    pass_through,
+    register_differentiable,
+)
 from batchops._permutations import gradients
 
 _shuffle, _permute_copy = ops.shuffle_.default, ops.permute_copy_.default
@@ -25,14 +30,14 @@ def shuffle_(x: Tensor, key: Tensor, dim: list[int], per: list[int], inverse: bo
         _require_writable(x, "x")
         x.copy_(gradients.shuffle(x, key, dim, per, None, inverse))
     else:
-        _write(_shuffle, _detached(x), key, dim, per, inverse)
+        call_below_autograd(_shuffle, _detached(x), key, dim, per, inverse)
 
 
 def shuffle_weights_(weights: list[Tensor], key: Tensor, names: list[str], *options: Any) -> None:
     for name, weight in zip(names, weights, strict=False):
         if weight.requires_grad and _needs_recording(weight, weight):
             raise ValueError(f"{name} is computed from other tensors; shuffle those instead")
-    _write(
+    call_below_autograd(
         ops.shuffle_weights_.default, [_detached(each) for each in weights], key, names, *options
     )
 
@@ -55,7 +60,7 @@ def permute_copy_(
         _copy_through_torch(list(_pairs(dst, src, dim, per, dim_counts)), perm, inverse)
     else:
         targets = [_detached(each) for each in dst]
-        _write(_permute_copy, targets, src, perm, dim, per, dim_counts, inverse, check)
+        call_below_autograd(_permute_copy, targets, src, perm, dim, per, dim_counts, inverse, check)
 
 
 Pair = tuple[Tensor, Tensor, list[int], list[int]]
@@ -93,13 +98,6 @@ def _copy_through_torch(pairs: list[Pair], perm: Tensor, inverse: bool) -> None:
             target.detach().copy_(result.detach())
 
 
-def _write(op: Callable[..., None], *arguments: Any) -> None:
-    if is_dynamo_compiling():
-        return op(*arguments)
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*arguments)
-
-
 def _needs_recording(dst: Tensor, src: Tensor) -> bool:
     if is_transformed():
         return True
@@ -127,18 +125,10 @@ def _require_writable(tensor: Tensor, name: str) -> None:
         raise ValueError(f"{name} cannot be written: its elements overlap in memory")
 
 
-# Traced graphs and direct calls reach the same functions through the dispatcher.
+register_differentiable("shuffle_", shuffle_)
+register_differentiable("permute_copy_", permute_copy_)
 _library = torch.library.Library("batchops", "IMPL")
-for _key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
-    _library.impl("shuffle_", shuffle_, _key)
-    _library.impl("permute_copy_", permute_copy_, _key)
 _library.impl("shuffle_weights_", shuffle_weights_, "Autograd")
 
-# Indices have no gradient, and torch's fallback would hide the version counter from the op.
-for _op in ("randperm_batched", "randperm_batched_"):
-    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
-
 # A shuffle commutes with lazy conjugation and negation.
-for _op in ("shuffle_", "shuffle_weights_"):
-    _library.impl(_op, torch.library.fallthrough_kernel, "Conjugate")
-    _library.impl(_op, torch.library.fallthrough_kernel, "Negative")
+pass_through(["shuffle_", "shuffle_weights_"], "Conjugate", "Negative")

@@ -16,7 +16,7 @@ from batchops._arguments import (
     as_writable_tensor,
 )
 from batchops._native import ops
-from batchops._permutations import gradients
+from batchops._op_rules import pass_through
 from batchops._random import draw_key
 
 _randperm: Callable[..., Tensor] = ops.randperm_batched.default
@@ -103,11 +103,5 @@ def _checked_out(out: Tensor, shape: list[int], dtype: torch.dtype) -> Tensor:
     return out
 
 
-def invert_permutation(perm: TensorLike) -> Tensor:
-    """The inverse of each permutation along the last dim: `result[..., perm[..., i]] == i`."""
-    perm = as_indices(perm, "perm")
-    if perm.ndim == 0:
-        raise ValueError("perm must have at least one dim")
-    *per, dim = range(perm.ndim)
-    positions = torch.arange(perm.shape[-1], device=perm.device).to(perm.dtype).expand_as(perm)
-    return gradients.apply_permutation(positions, perm, [dim], per, inverse=True)
+# Indices have no gradient, and torch's fallback would hide the version counter from the op.
+pass_through(["randperm_batched", "randperm_batched_"], "Autograd")
