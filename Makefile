@@ -7,7 +7,7 @@ BIN := $(abspath $(VENV))/bin
 NATIVE := $(shell find csrc cuda metal -type f)
 FORMATTED := $(NATIVE) $(shell find tests -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-slow test-cross test-sanitized gpu-check bench lint format clean
+.PHONY: demo test test-slow test-cross test-sanitized test-install gpu-check bench lint format clean
 
 demo: $(VENV)/with-test
 	$(BIN)/python -m batchops demo
@@ -23,6 +23,9 @@ test-cross: $(VENV)/with-test
 
 test-sanitized: $(VENV)/with-test
 	PATH="$(BIN):$$PATH" tests/sanitize.sh
+
+test-install: $(VENV)/with-test
+	TORCH='$(TORCH)' $(BIN)/python -m pytest tests/install
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m pytest bench $(BENCH)
@@ -43,7 +46,7 @@ format: $(VENV)/with-lint
 	$(BIN)/clang-format -i $(FORMATTED)
 
 clean:
-	rm -rf build python/batchops/*.so $(VENV)/with-*
+	rm -rf build python/*.egg-info python/batchops/*.so python/batchops/_metal/shaders $(VENV)/with-*
 
 $(VENV)/tools:
 	$(PYTHON) -m venv $(VENV)

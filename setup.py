@@ -11,15 +11,17 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pybind11
 import torch
-from setuptools import Extension, setup
-from torch.utils import cpp_extension
 
 if sys.platform == "win32":
     sys.exit("batchops needs GCC or Clang on Linux or macOS; on Windows, install it under WSL.")
 if fault := runpy.run_path("python/batchops/_torch_release.py")["too_old"](torch.__version__):
     sys.exit(fault)
+
+# After those checks, because an old torch may fail to import its own build tools.
+import pybind11
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
 
 # torch compiles with this default, and setuptools would link with the one that built Python.
 os.environ["CXX"] = os.environ.get("CXX") or "c++"
