@@ -40,15 +40,17 @@ def as_ints(values: Any, name: str) -> list[int]:
 
 
 def is_sequence(value: Any) -> bool:
-    if isinstance(value, (np.ndarray, Tensor)):
-        return value.ndim > 0
-    return isinstance(value, (tuple, list, range))
+    if isinstance(value, (tuple, list, range)):
+        return True
+    return isinstance(value, (np.ndarray, Tensor)) and value.ndim > 0
 
 
 def as_tensor(
     value: Any, name: str, device: Device = None, dtype: torch.dtype | None = None
 ) -> Tensor:
     """A tensor to read. Anything else that holds numbers is converted, onto `device` or the CPU."""
+    if type(value) is Tensor and not value.is_nested:
+        return value
     if isinstance(value, Tensor):
         _require_plain(value, name)
         return value
@@ -104,8 +106,6 @@ def _is_shareable(array: npt.NDArray[Any]) -> bool:
 def _require_plain(tensor: Tensor, name: str) -> None:
     if tensor.is_nested:
         raise ValueError(f"{name} must not be a nested tensor; pad it first")
-    if type(tensor) is Tensor:
-        return
     if hasattr(tensor, "placements") or hasattr(tensor, "local_shards"):
         raise ValueError(f"{name} must not be a sharded tensor; gather it or pass its local shard")
     if isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):

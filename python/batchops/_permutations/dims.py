@@ -13,23 +13,26 @@ def read_dims(
     x: Tensor, dim: Any, per: Any, perm: Tensor | None = None
 ) -> tuple[list[int], list[int]]:
     """Both as lists of dims counted from 0. A `per` of None takes one dim for each of `perm`'s."""
-    dims = _wrap(x, as_ints(dim, "dim"), "dim")
+    dims = _wrap(dim, x, "dim")
     if per is not None and not isinstance(per, str):
-        return dims, _wrap(x, as_ints(per, "per"), "per")
+        return dims, _wrap(per, x, "per")
+    if per is None and (perm is None or perm.ndim < 2):
+        return dims, []
     others = [each for each in range(x.ndim) if each not in dims]
     if per is None:
-        return dims, others[: 0 if perm is None else max(perm.ndim - 1, 0)]
+        return dims, others[: perm.ndim - 1]  # type: ignore[union-attr]
     if per != "all":
         raise ValueError(f"per must be a dim, several dims or 'all', but is {per!r}")
     return dims, others
 
 
-def _wrap(x: Tensor, dims: list[int], name: str) -> list[int]:
-    rank = x.ndim
-    for dim in dims:
+def _wrap(given: Any, x: Tensor, name: str) -> list[int]:
+    rank, wrapped = x.ndim, []
+    for dim in (given,) if type(given) is int else as_ints(given, name):
         if not -rank <= dim < rank:
             raise ValueError(f"{name} {dim} is out of range for a tensor of shape {list(x.shape)}")
-    return [dim % rank for dim in dims]
+        wrapped.append(dim % rank)
+    return wrapped
 
 
 def length_along(x: Tensor, dims: Sequence[int]) -> int:

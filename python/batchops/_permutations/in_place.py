@@ -56,10 +56,10 @@ def permute_copy_(
         # A traced op reads all its sources first, so later pairs would miss earlier writes.
         for target, source, dims, pers in _pairs(dst, src, dim, per, dim_counts):
             permute_copy_([target], [source], perm, dims, pers, (), inverse, check)
-    elif any(map(_needs_recording, dst, src)) or any(map(_has_lazy_sign, dst)):
+    elif any(map(_needs_torch_copy, dst, src)):
         _copy_through_torch(list(_pairs(dst, src, dim, per, dim_counts)), perm, inverse)
     else:
-        targets = [_detached(each) for each in dst]
+        targets = list(map(_detached, dst))
         call_below_autograd(_permute_copy, targets, src, perm, dim, per, dim_counts, inverse, check)
 
 
@@ -111,9 +111,10 @@ def _detached(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _has_lazy_sign(tensor: Tensor) -> bool:
-    """Whether it is a conjugated or negated view, which torch cannot pass in a list to write to."""
-    return not is_dynamo_compiling() and (tensor.is_conj() or tensor.is_neg())
+def _needs_torch_copy(dst: Tensor, src: Tensor) -> bool:
+    # torch cannot pass a conjugated or negated view in a list to write to.
+    has_lazy_sign = not is_dynamo_compiling() and (dst.is_conj() or dst.is_neg())
+    return has_lazy_sign or _needs_recording(dst, src)
 
 
 def _require_writable(tensor: Tensor, name: str) -> None:

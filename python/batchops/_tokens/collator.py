@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from batchops import _C
 from batchops._arguments import as_int
 from batchops._native import ops
 from batchops._random import draw_key
 from batchops._tokens.masking import as_probability
-from batchops._tokens.sequences import as_readable, as_samples, gather_on_cpu, is_left
+from batchops._tokens.samples import as_samples, gather_on_cpu, read_rows
+from batchops._tokens.sequences import is_left
+from batchops._tokens.stacking import Column, stack
 from batchops._tokens.transfer import move_together
-
-Column = tuple[Any, ...]
-_NUMPY = (np.ndarray, np.generic)
-_UNREADABLE = (TypeError, ValueError, RuntimeError, OverflowError)
 
 
 class Batch(dict[str, Tensor]):
@@ -108,16 +105,16 @@ class Collator:
             column, _ = gather_on_cpu(column)
             is_square_mask = field == "attention_mask" and getattr(column[0], "ndim", 1) > 1
             if field not in fillers or is_square_mask:
-                batch[field] = _stack(column, field)
+                batch[field] = stack(column, field)
                 continue
-            options = as_readable, fillers[field], left, self.multiple_of, None
+            options = fillers[field], left, self.multiple_of
             try:
-                padded, masks[field] = _C.pad_sequences(column, field, *options)
+                padded, masks[field] = read_rows(column, field, *options)
             except TypeError:
                 if field == "input_ids":
                     raise
                 column = tuple(map(_with_integer_flags, column))
-                padded, masks[field] = _C.pad_sequences(column, field, *options)
+                padded, masks[field] = read_rows(column, field, *options)
             batch[field] = torch.from_numpy(padded)
         is_token = masks.pop("input_ids")
         for field, mask in masks.items():
@@ -196,54 +193,3 @@ def _with_integer_flags(flags: Any) -> Any:
         return flags
     kinds = float, np.floating, np.bool_
     return [int(flag) if isinstance(flag, kinds) and flag in (0, 1) else flag for flag in flags]
-
-
-def _stack(column: Column, field: str) -> Tensor:
-    """A field that is not padded, such as the label, in the dtype that a loss expects."""
-    try:
-        stacked = _as_one_tensor(column)
-    except _UNREADABLE as error:
-        _require_alike(column, field)
-        raise TypeError(f"the samples of {field} cannot be stacked: {error}") from None
-    if stacked.dtype is torch.float64:
-        return stacked.to(torch.get_default_dtype())
-    is_integer = not (stacked.is_floating_point() or stacked.is_complex())
-    return stacked.long() if is_integer and stacked.dtype is not torch.bool else stacked
-
-
-def _as_one_tensor(column: Column) -> Tensor:
-    if isinstance(column[0], Tensor):
-        stacked = torch.stack([torch.as_tensor(value, device="cpu") for value in column])
-    elif _are_numpy_of_one_dtype(column):
-        stacked = torch.from_numpy(np.array(column))
-    else:
-        values = [value.tolist() if isinstance(value, _NUMPY) else value for value in column]
-        stacked = torch.tensor(values, device="cpu")
-    if stacked.dtype is torch.uint64 and (stacked.long() < 0).any():
-        raise OverflowError("an integer does not fit in int64")
-    return stacked
-
-
-def _are_numpy_of_one_dtype(column: Column) -> bool:
-    """NumPy would stack signed and unsigned integers as floats, and objects as objects."""
-    first = column[0]
-    if not isinstance(first, _NUMPY) or first.dtype.hasobject:
-        return False
-    return all(isinstance(value, _NUMPY) and value.dtype == first.dtype for value in column)
-
-
-def _require_alike(column: Column, field: str) -> None:
-    shapes = []
-    for number, value in enumerate(column):
-        try:
-            shapes.append(list(_as_one_tensor((value,)).shape[1:]))
-        except _UNREADABLE:
-            raise TypeError(
-                f"sample {number} of {field} must hold floats, or integers that fit in int64, "
-                f"but is {value!r:.60}"
-            ) from None
-        if shapes[number] != shapes[0]:
-            raise ValueError(
-                f"sample {number} of {field} has shape {shapes[number]}, but sample 0 has "
-                f"{shapes[0]}; this field is not padded"
-            ) from None

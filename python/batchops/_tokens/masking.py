@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from batchops import _C
 from batchops._arguments import TensorLike, as_indices, as_int
 from batchops._native import ops
 from batchops._random import draw_key
-from batchops._tokens.sequences import as_readable, gather_on_cpu
+from batchops._tokens.samples import gather_on_cpu, read_rows
 
 _mask_tokens: Callable[..., tuple[Tensor, Tensor]] = ops.mask_tokens.default
 
@@ -68,7 +67,7 @@ def _as_ids(input_ids: Any) -> Tensor:
     if rank > 2:
         return as_indices(input_ids, "input_ids")
     rows, origin = gather_on_cpu(tuple(input_ids) if rank == 2 else (input_ids,))
-    ids, is_token = _C.pad_sequences(rows, "input_ids", as_readable, 0, False, 1, None)
+    ids, is_token = read_rows(rows, "input_ids")
     if not is_token.all():
         lengths = is_token.sum(1)
         number = (lengths != lengths[0]).argmax()

@@ -1,6 +1,6 @@
 """Sequences of different lengths, padded into rows or packed into blocks."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -11,10 +11,10 @@ from torch.types import Device
 from batchops import _C
 from batchops._arguments import TensorLike, as_int
 from batchops._native import ops
+from batchops._tokens.samples import are_tensors, as_readable, as_samples, gather_on_cpu, read_rows
 from batchops._tokens.transfer import move_together
 
 _pad, _join = ops.pad_batch.default, ops.join_sequences.default
-_NOT_SEQUENCES = (str, bytes, Mapping, Set)
 
 
 def pad_batch(
@@ -43,10 +43,10 @@ def pad_batch(
         None if max_length is None else as_int(max_length, "max_length"),
     )
     samples, origin = gather_on_cpu(as_samples(sequences, "sequences"))
-    if _are_tensors(samples):
+    if are_tensors(samples):
         padded, mask = _pad(samples, *options)
     else:
-        arrays = _C.pad_sequences(samples, "sequences", as_readable, *options)
+        arrays = read_rows(samples, "sequences", *options)
         padded, mask = map(torch.from_numpy, arrays)
     if device is not None or origin is not None:
         padded, mask = move_together((padded, mask), origin if device is None else device)
@@ -74,12 +74,12 @@ def pack_sequences(
     separator = None if separator is None else as_int(separator, "separator")
     samples, origin = gather_on_cpu(as_samples(sequences, "sequences"))
     joined: Any  # an array for as long as possible, because NumPy slices faster
-    if _are_tensors(samples):
+    if are_tensors(samples):
         joined = _join(samples, separator)
     else:
         joined = _C.join_sequences(samples, as_readable, separator)
     if leftover is not None:
-        first = _C.pad_sequences((leftover,), "leftover", as_readable, 0, False, 1, None)[0][0]
+        first = read_rows((leftover,), "leftover")[0][0]
         joined = np.concatenate([first, joined])
     if origin is not None:
         joined = torch.as_tensor(joined, device=origin)
@@ -95,47 +95,3 @@ def is_left(side: str, name: str) -> bool:
     if side not in ("left", "right"):
         raise ValueError(f'{name} must be "left" or "right", but is {side!r}')
     return side == "left"
-
-
-def as_samples(batch: Any, name: str) -> tuple[Any, ...]:
-    if not isinstance(batch, (list, tuple)) and not _is_ordered(batch):
-        raise TypeError(f"{name} must be a list of samples, not {type(batch).__name__}")
-    samples = tuple(batch)
-    if not samples:
-        raise ValueError(f"the batch is empty: {name} must hold at least one sample")
-    return samples
-
-
-def as_readable(sequence: Any) -> Any:
-    """A list or an integer array, for a sequence that the native reader cannot take as it is."""
-    if isinstance(sequence, Tensor):
-        sequence = sequence.numpy(force=True)
-    if isinstance(sequence, np.ndarray):
-        if sequence.ndim != 1:
-            raise TypeError(f"it must have one dim, but has shape {list(sequence.shape)}")
-        is_readable = sequence.dtype.kind in "iub" and sequence.dtype.isnative
-        return sequence if is_readable else sequence.tolist()
-    if not _is_ordered(sequence):
-        raise TypeError(f"it must be a sequence of token ids, not {type(sequence).__name__}")
-    return list(sequence)
-
-
-def gather_on_cpu(samples: tuple[Any, ...]) -> tuple[tuple[Any, ...], torch.device | None]:
-    """The samples, fetched in one transfer if they are alike and on a GPU, and then that GPU."""
-    first = samples[0]
-    if not isinstance(first, Tensor) or first.is_cpu or first.is_meta:
-        return samples, None
-    kind = first.device, first.dtype, 1
-    if _are_tensors(samples) and all((x.device, x.dtype, x.ndim) == kind for x in samples):
-        return torch.cat(samples).cpu().split([x.shape[0] for x in samples]), first.device
-    return tuple(x.cpu() if isinstance(x, Tensor) else x for x in samples), first.device
-
-
-def _is_ordered(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, _NOT_SEQUENCES)
-
-
-def _are_tensors(samples: tuple[Any, ...]) -> bool:
-    return isinstance(samples[0], Tensor) and all(
-        issubclass(kind, Tensor) for kind in set(map(type, samples))
-    )
