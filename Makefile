@@ -28,7 +28,10 @@ test-install: $(VENV)/with-test
 	TORCH='$(TORCH)' $(BIN)/python -m pytest tests/install
 
 bench: $(VENV)/with-bench
-	$(BIN)/python -m pytest bench $(BENCH)
+	rm -rf build/bench && mkdir -p build/bench
+	$(BIN)/python -m pytest bench -q --threads 2 --benchmark-json build/bench/2.json $(BENCH)
+	$(BIN)/python -m pytest bench -q --threads 1 --benchmark-json build/bench/1.json $(BENCH) -m sweep
+	$(BIN)/python bench/report.py build/bench
 
 # Uses the Python that is active, and no network.
 gpu-check:

@@ -9,8 +9,9 @@ import time
 import pytest
 import torch
 
-import report
 from memory import peak_bytes
+from races import read_races
+from tables import each_workload
 
 RESULTS = pytest.StashKey()
 SHORTEST_ROUND = 50e-6  # long beside the clock's own cost
@@ -117,4 +118,4 @@ def pytest_benchmark_group_stats(config, benchmarks, group_by):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     terminalreporter.section("median times, and the fastest peer's over batchops'")
-    terminalreporter.line(report.each_workload(report.races(config.stash.get(RESULTS, []))))
+    terminalreporter.line(each_workload(read_races(config.stash.get(RESULTS, []))))
