@@ -80,7 +80,7 @@ void differentiate(std::istream& in) {
   }
   const std::vector<Ints> shape_views(shapes.begin(), shapes.end());
   const auto planned =
-      find_plan(derivatives::Task::kDerivatives, program, {&counts[1], 1}, shape_views, {});
+      find_plan({}, program, {&counts[1], 1}, shape_views, derivatives::Processor::kCpu);
   cpu::run_plan<float>(planned->plan, batch, {});
   print(results);
 }

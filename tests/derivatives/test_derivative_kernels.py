@@ -108,6 +108,44 @@ def test_shapes_that_reach_each_path(target, widths, batch, want):
 @pytest.mark.parametrize(
     ("widths", "batch", "want"),
     [
+        pytest.param((13, 37, 2), 50, ["hessian_diagonal", "jacobian"], id="derived matrices"),
+        pytest.param((9, 37, 9), 3, ["divergence", "laplacian"], id="derived vectors"),
+        pytest.param((50, 21, 1), 2, ["hessian"], id="derived blocks of rows"),
+        pytest.param((11, 70, 45, 2), 33, ["hessian"], id="dots of samples"),
+        pytest.param((11, 70, 45, 2), 3, ["hessian"], id="dots of features"),
+        pytest.param((34, 90, 67, 3), 2, ["hessian_diagonal"], id="dots shared by outputs"),
+        pytest.param((5, 6, 23, 19), 2, ["hessian", "jacobian"], id="squares of a table"),
+        pytest.param((3, 1030, 1030, 1), 1, ["jacobian"], id="threads share, weights in place"),
+        pytest.param((3, 1030, 1030, 1), 21, ["jacobian"], id="threads share, weights packed"),
+        pytest.param((20, 2100, 270, 20), 1, ["divergence"], id="slabs of a deep product"),
+        pytest.param((30, 260, 260, 1), 12, ["laplacian"], id="tiles of features, prefetched"),
+        pytest.param((2, 5, 300, 1), 203, ["jacobian"], id="flipped gradients"),
+    ],
+)
+def test_shapes_that_reach_each_cpu_path(target, widths, batch, want):
+    if target.is_emulated:
+        pytest.skip("too much work for the emulator")
+    case = mlp(widths, (batch,), want)
+    assert_matches_autograd(case, target)
+    dense = case.to(torch.float32).on(target.device)
+    by_columns = dense.map(lambda t: t.t().contiguous().t())
+    found = [(each.fused(), each.tensors) for each in (dense, by_columns)]
+    bits = [[*results, *gradients_of(results, tensors)] for results, tensors in found]
+    torch.testing.assert_close(*bits, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_second_derivatives_of_one_output_in_every_input(target, seed):
+    case = target.shorten(random_case(seed))
+    wrt = tuple(range(sum(x.shape[-1] for x in case.inputs)))[: 5 if target.is_emulated else 20]
+    want = ("hessian", "laplacian") if seed % 2 else ("hessian_diagonal", "jacobian")
+    request = Request(want, wrt[::-1], case.request.outputs[:1])
+    assert_matches_autograd(replace(case, request=request), target)
+
+
+@pytest.mark.parametrize(
+    ("widths", "batch", "want"),
+    [
         pytest.param((2, 7, 6, 1), 2045, ["laplacian"], id="two quads a tile"),
         pytest.param((1, 2, 1), 33_901, ["jacobian"], id="several tiles a block"),
         pytest.param((2, *[3] * 40, 1), 5, ["laplacian"], id="many tensors and commands"),
@@ -152,6 +190,18 @@ def test_half_types_round_only_their_results(target, dtype, batch):
     assert_matches_autograd(target.shorten(case), target, [dtype])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_half_is_read_and_rounded_as_torch_does(target, dtype):
+    bits = torch.arange(-(2**15), 2**15, 257 if target.is_emulated else 1).to(torch.int16)
+    x = bits.view(dtype)[1:, None]
+    for scale in 1.0, 1.5, 2.0**-7, 3.0**-5:
+        program = (Input(1, 0), Activation(1, 0, Function.AFFINE, scale, 0.0))
+        (found,) = target.fused(Case(program, Request(("value",), (0,), (0,)), [x], []))
+        expected = (x.float() * scale).to(dtype)
+        flushed = 0 if target.device.type == "cpu" else torch.finfo(torch.float32).tiny * 2
+        torch.testing.assert_close(found, expected, rtol=0, atol=flushed, equal_nan=True)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_strides_do_not_change_the_bits(target, seed):
     def spread(tensor):
@@ -192,9 +242,9 @@ def test_parameter_jacobian(target, seed):
         assert [result is not None for result in results] == needed
         results = [results[index] for index in chosen]
         assert_near(results, expected, dtype)
-    assert_near(
-        gradients_of(results, converted.tensors), gradients_of(expected, case.tensors), dtype
-    )
+        for used in slice(None), slice(1, None, 2):
+            found = gradients_of(results[used], converted.tensors)
+            assert_near(found, gradients_of(expected[used], case.tensors), dtype)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -206,6 +256,8 @@ def test_parameter_jacobian_of_a_half_type(target, tied):
     results = case.parameter_jacobian([True] * 8)
     expected = wide.parameter_jacobian([True] * 8)
     torch.testing.assert_close(results, [each.bfloat16() for each in expected], rtol=0, atol=0)
+    gradients = [each.cpu().double() for each in gradients_of(expected, wide.tensors)]
+    assert_near(gradients_of(results, case.tensors), gradients, torch.bfloat16)
 
 
 def error(actual, expected):

@@ -75,6 +75,12 @@ def test_opcheck():
     torch.library.opcheck(ops.derivatives, arguments(case))
     torch.library.opcheck(ops.parameter_jacobian, (*arguments(case), [0, 1, 4]))
     torch.library.opcheck(ops.derivatives_backward, (*arguments(case), gradients, [0, 1, 4]))
+    gradients = [
+        torch.randn_like(each) for each in ops.parameter_jacobian(*arguments(case), [0, 4])
+    ]
+    torch.library.opcheck(
+        ops.parameter_jacobian_backward, (*arguments(case), gradients, [0, 1, 4], [0, 4])
+    )
 
 
 @pytest.mark.parametrize("route", ROUTES)

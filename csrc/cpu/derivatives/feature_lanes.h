@@ -1,7 +1,8 @@
-// The layout for a few samples: each lane is a feature. It fills the vectors at batch 1, at the
-// price of transposing the weights as it goes.
+// The layout for a few samples or wide layers: each lane is a feature. It fills the vectors at
+// batch 1, and a tile can be as small as one sample.
 #pragma once
 
+#include "cpu/derivatives/feature_products.h"
 #include "cpu/derivatives/matmul.h"
 #include "cpu/derivatives/tile.h"
 #include "cpu/derivatives/transpose.h"
@@ -12,9 +13,9 @@ template <typename T>
 class FeatureLanes : public Tile<T> {
   static constexpr int L = kLanes<T>;
   using V = Vec<T>;
-  using Tile<T>::plan;
 
  public:
+  using Tile<T>::plan;
   using Tile<T>::items;
   using Tile<T>::samples;
   using Tile<T>::slots;
@@ -26,62 +27,57 @@ class FeatureLanes : public Tile<T> {
   FeatureLanes(const Plan& plan, const Batch<T>& batch, int64_t groups)
       : Tile<T>(plan, batch, groups, group_length) {}
 
-  void add_rows(const Table& table, const T* rows) {
-    for_each_run(table, [&](int64_t column, int64_t length, T* slot, int64_t step) {
-      for (int64_t sample = 0; sample < samples && slot; ++sample) {
-        const T* const from = rows + sample * table.size() + column;
-        for (int64_t i = 0; i < length; ++i) slot[sample * step + i] += from[i];
-      }
-    });
+  void add_rows(size_t index, const T* rows) {
+    const auto add = [](T* slot, V value, int count) {
+      store_first(slot, load_first(slot, count) + value, count);
+    };
+    for_each_part(
+        plan.loads[index], plan.load_parts[index], rows,
+        [](const T* row, T* slot) { *slot += *row; }, [](const T*) {},
+        [&](const T* row, T* slot, int count) { add(slot, load_first(row, count), count); },
+        [&](const T* corner, int64_t step, int height, int width, const auto& slot) {
+          transpose<T>(
+              height, width, [&](int i) { return load_first(corner + i * step, width); },
+              [&](int i, V value) { add(slot(i), value, height); });
+        });
   }
 
-  void write_rows(const Table& table, T* rows) const {
-    const int64_t count = samples, row_step = table.size();
-    for_each_run(table, [&](int64_t column, int64_t length, const T* slot, int64_t step) {
-      T* to = rows + column;
-      for (int64_t sample = 0; sample < count; ++sample, to += row_step) {
-        if (length == 1) {
-          *to = slot ? slot[sample * step] : 0;
-        } else {
-          store_first(to, load_first(slot + sample * step, length), length);
-        }
-      }
-    });
+  void write_rows(size_t index, T* rows) const {
+    for_each_part(
+        plan.stores[index], plan.store_parts[index], rows,
+        [](T* row, const T* slot) { *row = *slot; }, [](T* row) { *row = 0; },
+        [](T* row, const T* slot, int count) { store_first(row, load_first(slot, count), count); },
+        [](T* corner, int64_t step, int height, int width, const auto& slot) {
+          transpose<T>(
+              width, height, [&](int i) { return load_first(slot(i), height); },
+              [&](int i, V value) { store_first(corner + i * step, value, width); });
+        });
   }
 
   void product(const Instruction& instruction) {
     const std::span<const Pair> pairs = items(plan.pairs, instruction);
+    if (instruction.matrix.output != kNone) return multiply_by_own_matrices(instruction);
     const Weights<T> w = this->matrix(instruction);
+    if (w.columns == 1) return scale_column(instruction, w);
     const Staged<T> sources = stage_scalars(pairs, &Pair::right, w.columns, workspace.left);
-    const int64_t count = std::ssize(pairs) * samples;
-    const int64_t step = group_length(w.rows), slot_length = samples * step;
-    const bool direct = pairs.size() == 1 && pairs[0].gain == kNone;
-    T* const results = direct ? slots[pairs[0].left] : workspace.results.take(count * step);
-    if (count <= 2 && !instruction.matrix.transposed && w.columns >= L) {
-      for (int64_t i = 0; i < count; ++i) {
-        multiply_by_dots(w, sources.data + i * sources.sample_step, results + i * step);
-      }
-    } else {
-      multiply_by_panels(w, sources, count, results);
-    }
+    const int64_t count = std::ssize(pairs) * samples, step = group_length(w.rows);
+    T* const results =
+        pairs.size() == 1 ? slots[pairs[0].left] : workspace.results.take(count * step);
+    const FeatureProduct<T> product{
+        w, instruction.matrix.transposed, count, sources.data, sources.sample_step, results, step};
+    this->share(w.rows, kPanelColumns * L, double(count + 4) * w.columns / L,
+                [&](int64_t begin, int64_t end) {
+                  multiply_features(product, begin, end);
+                  finish_product(instruction, results, begin, end);
+                });
+  }
 
-    for (int64_t row = 0; row < w.rows && instruction.biased > 0; row += L) {
-      T bias[L];
-      pack(this->bias(instruction), row, bias);
-      for (int64_t i = 0; i < instruction.biased * samples; ++i) {
-        store(results + i * step + row, load<V>(results + i * step + row) + load<V>(bias));
-      }
-    }
-    for (size_t i = 0; i < pairs.size() && !direct; ++i) {
-      const T* const from = results + i * slot_length;
-      T* const to = slots[pairs[i].left];
-      if (pairs[i].gain == kNone) {
-        std::copy_n(from, slot_length, to);
-        continue;
-      }
-      const T* const gain = slots[pairs[i].gain];
-      for (int64_t j = 0; j < slot_length; j += L)
-        store(to + j, load<V>(from + j) * load<V>(gain + j));
+  void dots(const Instruction& instruction) {
+    const DotOperands<T>& operands = this->dot_operands(instruction);
+    const int64_t from = group_length(instruction.depth), to = group_length(instruction.width);
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      dot_features<T>(operands.rows, operands.sources, operands.results, instruction.depth,
+                      sample * from, sample * to);
     }
   }
 
@@ -94,11 +90,18 @@ class FeatureLanes : public Tile<T> {
   // One side of some pairs, with a scalar for each feature.
   Staged<T> stage_scalars(std::span<const Pair> pairs, int Pair::* side, int width,
                           Spare<T>& spare) const {
-    const int64_t step = group_length(width), slot_length = samples * step;
-    if (pairs.size() == 1) return {slots[pairs[0].*side], 1, step};
-    T* const staged = spare.take(pairs.size() * slot_length);
-    for (size_t i = 0; i < pairs.size(); ++i) {
-      std::copy_n(slots[pairs[i].*side], slot_length, staged + i * slot_length);
+    const int64_t length = group_length(width);
+    if (pairs.size() == 1 && (samples <= 8 || length % (16 * L) != 0)) {
+      return {slots[pairs[0].*side], 1, length};
+    }
+    const int64_t step = length | L;  // an odd number of vectors spreads over the cache's sets
+    T* const staged = spare.take(pairs.size() * samples * step);
+    T* to = staged;
+    for (const Pair& pair : pairs) {
+      const T* from = slots[pair.*side];
+      for (int64_t left = samples; left > 0; --left, from += length, to += step) {
+        for (int64_t i = 0; i < length; i += L) store(to + i, load<V>(from + i));
+      }
     }
     return {staged, 1, step};
   }
@@ -111,88 +114,115 @@ class FeatureLanes : public Tile<T> {
   }
 
  private:
-  // Visits each run of up to a vector of columns that lie side by side in a slot, with its address
-  // in the first sample (null for none) and the step to the next sample.
-  template <typename Visit>
-  void for_each_run(const Table& table, const Visit& visit) const {
-    for (int64_t column = 0, length; column < std::ssize(table); column += length) {
-      const Place first = table[column];
-      length = 1;
-      if (first.slot == kNone) {
-        visit(column, length, nullptr, 0);
-        continue;
-      }
-      const int most = lanes_from<T>(column, table.size());
-      while (length < most && table[column + length].slot == first.slot &&
-             table[column + length].feature == first.feature + length) {
-        ++length;
-      }
-      visit(column, length, at(first, 0), group_length(plan.slot_widths[first.slot]));
-    }
-  }
-
-  // For one or two sources, transposing the dot products is cheaper than transposing the weights.
-  void multiply_by_dots(Weights<T> w, const T* source, T* result) {
-    if (w.column_step != 1) {
-      T* const copy = workspace.right.take(w.rows * w.columns);
-      for (int64_t i = 0; i < w.rows; ++i) {
-        for (int64_t k = 0; k < w.columns; ++k) {
-          copy[i * w.columns + k] = w.data[i * w.row_step + k * w.column_step];
+  // Adds the bias and applies the gains, as rows [begin, end) of the results move to their slots.
+  void finish_product(const Instruction& instruction, const T* results, int64_t begin,
+                      int64_t end) const {
+    const int64_t step = group_length(instruction.width), count = samples;
+    const std::span<const Pair> pairs = items(plan.pairs, instruction);
+    for (int i = 0; i < std::ssize(pairs); ++i, results += count * step) {
+      T* const to = slots[pairs[i].left];
+      if (i < instruction.biased) {
+        const Weights<T> bias = this->bias(instruction);
+        for (int64_t row = begin; row < end; row += L) {
+          const V part = column_vector(bias, row);
+          for (int64_t at = row; at < count * step; at += step) {
+            store(to + at, load<V>(results + at) + part);
+          }
+        }
+      } else if (pairs[i].gain != kNone || to != results) {
+        const T* const gain = pairs[i].gain == kNone ? nullptr : slots[pairs[i].gain];
+        for (int64_t first = 0; first < count * step; first += step) {
+          for (int64_t at = first + begin; at < first + end; at += L) {
+            store(to + at, load<V>(results + at) * (gain ? load<V>(gain + at) : splat(T(1))));
+          }
         }
       }
-      w = {copy, w.rows, w.columns, w.columns, 1};
-    }
-    for (int64_t row = 0; row < w.rows; row += L) {
-      const int height = lanes_from<T>(row, w.rows);
-      V dots[L] = {}, sums{};
-      for (int64_t k = 0; k < w.columns; k += L) {
-        const int width = lanes_from<T>(k, w.columns);
-        const V x = load_first(source + k, width);
-        const T* const corner = w.data + row * w.row_step + k;
-#pragma GCC unroll 16
-        for (int i = 0; i < L; ++i) {
-          if (i < height) dots[i] += load_first(corner + i * w.row_step, width) * x;
-        }
-      }
-      transpose<T>(L, L, [&](int i) { return dots[i]; }, [&](int, V part) { sums += part; });
-      store(result + row, sums);
     }
   }
 
-  void multiply_by_panels(const Weights<T> w, Staged<T> sources, int64_t count, T* results) {
-    const bool in_place = w.row_step == 1 && w.rows % L == 0;
-    T* const packed = workspace.right.take(in_place ? 0 : kPanelColumns * w.columns * L);
-    const int64_t step = group_length(w.rows);
-    const Matmul<T> matmul{
-        count, w.columns, sources.data, sources.sample_step, 1, in_place ? w.column_step : L, step};
-    int64_t next_row = 0;
-    multiply(matmul, step / L, [&](int place) {
-      const int64_t row = std::exchange(next_row, next_row + L);
-      if (in_place) return Column<T>{w.data + row, results + row};
-      pack(w, row, packed + place * w.columns * L);
-      return Column<T>{packed + place * w.columns * L, results + row};
-    });
+  void multiply_by_own_matrices(const Instruction& instruction) {
+    const derivatives::Matrix& m = instruction.matrix;
+    const Weights<T>& shape = this->batch.parameters[m.parameter];
+    const int64_t sample_step = this->batch.own_matrices[m.parameter].columns;
+    Weights<T> all{this->own_matrices[m.parameter] + m.output * shape.rows * shape.columns,
+                   shape.rows, shape.columns, shape.columns, 1};
+    const Weights<T> w = this->block_of(all, instruction);
+    const int64_t step = group_length(w.rows), length = samples * step;
+    for (const Pair& pair : items(plan.pairs, instruction)) {
+      T* const to = slots[pair.left];
+      multiply_each<T>(
+          {w, m.transposed, samples, slots[pair.right], group_length(w.columns), to, step},
+          sample_step);
+      for (int64_t i = 0; i < length && pair.gain != kNone; ++i) to[i] *= slots[pair.gain][i];
+    }
   }
 
-  // Writes one vector for each column of `w`, holding its rows from `row` on.
-  static void pack(const Weights<T> w, int64_t row, T* to) {
+  static V column_vector(const Weights<T>& w, int64_t row) {
     const int height = lanes_from<T>(row, w.rows);
-    const T* const from = w.data + row * w.row_step;
-    if (w.row_step == 1) {
-      for (int64_t k = 0; k < w.columns; ++k) {
-        store(to + k * L, load_first(from + k * w.column_step, height));
+    return w.row_step == 1 ? load_first(w.data + row, height)
+                           : load_strided(w.data + row * w.row_step, w.row_step, height);
+  }
+
+  // A product of depth one, as each first tangent is.
+  void scale_column(const Instruction& instruction, const Weights<T> w) {
+    const int64_t step = group_length(w.rows), count = samples;
+    const std::span<const Pair> pairs = items(plan.pairs, instruction);
+    T* const column = workspace.left.take(2 * step);
+    for (int64_t row = 0; row < w.rows; row += L) {
+      store(column + row, column_vector(w, row));
+      if (instruction.biased)
+        store(column + step + row, column_vector(this->bias(instruction), row));
+    }
+    for (int i = 0; i < std::ssize(pairs); ++i) {
+      const bool biased = i < instruction.biased;
+      const T* const source = slots[pairs[i].right];
+      const T* const gain = pairs[i].gain == kNone ? nullptr : slots[pairs[i].gain];
+      T* const to = slots[pairs[i].left];
+      for (int64_t sample = 0, at = 0; sample < count; ++sample) {
+        const T scale = source[sample * L];
+        for (int64_t row = 0; row < step; row += L, at += L) {
+          V value = scale * load<V>(column + row);
+          if (biased) value += load<V>(column + step + row);
+          store(to + at, gain ? value * load<V>(gain + at) : value);
+        }
       }
-    } else if (w.column_step == 1 && w.columns > 1) {
-      for (int64_t k = 0; k < w.columns; k += L) {
-        const int width = lanes_from<T>(k, w.columns);
-        transpose<T>(
-            height, width, [&](int i) { return load_first(from + i * w.row_step + k, width); },
-            [&](int i, V value) { store(to + (k + i) * L, value); });
-      }
-    } else {
-      for (int64_t k = 0; k < w.columns; ++k) {
-        store(to + k * L, V{});
-        for (int i = 0; i < height; ++i) to[k * L + i] = from[i * w.row_step + k * w.column_step];
+    }
+  }
+
+  // Visits each sample's columns: alone, with or without a slot, in runs of up to a vector, or in
+  // squares to transpose.
+  template <typename Row, typename Single, typename Absent, typename Run, typename Square>
+  void for_each_part(const Table& table, std::span<const TablePart> parts, Row* rows,
+                     const Single& single, const Absent& absent, const Run& run,
+                     const Square& square) const {
+    for (int64_t sample = 0; sample < samples; ++sample, rows += table.size()) {
+      for (const auto [column, step, width, height] : parts) {
+        Row* const corner = rows + column;
+        const Place* const places = &table[column];
+        if (height == 1) {
+          for (int j = 0; j < width; ++j) {
+            places[j].slot == kNone ? absent(corner + j)
+                                    : single(corner + j, at(places[j], sample));
+          }
+        } else if (step == 1) {
+          T* const slot = at(*places, sample);
+          for (int i = 0; i < height; i += L) run(corner + i, slot + i, lanes_from<T>(i, height));
+        } else if (std::min(width, L) * std::min(height, L) <= 2 * L) {
+          for (int j = 0; j < width; ++j) {
+            T* const slot = at(places[j], sample);
+            for (int i = 0; i < height; ++i) single(corner + i * step + j, slot + i);
+          }
+        } else {
+          for (int j = 0; j < width; j += L) {
+            const int count = lanes_from<T>(j, width);
+            T* starts[L];
+            for (int k = 0; k < count; ++k) starts[k] = at(places[j + k], sample);
+            for (int i = 0; i < height; i += L) {
+              square(corner + i * step + j, step, lanes_from<T>(i, height), count,
+                     [&](int k) { return starts[k] + i; });
+            }
+          }
+        }
       }
     }
   }

@@ -10,7 +10,10 @@ template <typename T, typename Layout>
 class Interpreter {
  public:
   Interpreter(const Plan& plan, const Batch<T>& batch, int64_t groups)
-      : tile(plan, batch, groups), plan_(plan), batch_(batch) {}
+      : tile(plan, batch, groups),
+        plan_(plan),
+        batch_(batch),
+        staging_(batch.own_matrices.size()) {}
 
   // Runs `count` samples from `first`. outer(instruction) deals with the outer products.
   template <typename Outer>
@@ -22,7 +25,12 @@ class Interpreter {
       const Rows<T>& rows = batch_.loads[i];
       T* const dense = dense_rows(rows, first, count, tile.workspace.rows);
       if (rows.copy) rows.copy(first, count, dense);
-      tile.add_rows(plan_.loads[i], dense);
+      tile.add_rows(i, dense);
+    }
+    for (size_t i = 0; i < batch_.own_matrices.size(); ++i) {
+      const Rows<T>& rows = batch_.own_matrices[i];
+      tile.own_matrices[i] = dense_rows(rows, first, count, staging_[i]);
+      if (rows.copy) rows.copy(first, count, tile.own_matrices[i]);
     }
     for (const Instruction& instruction : plan_.instructions) {
       if (instruction.op == Op::kOuter) {
@@ -34,7 +42,7 @@ class Interpreter {
     for (size_t i = 0; i < plan_.stores.size(); ++i) {
       const Rows<T>& rows = batch_.stores[i];
       T* const dense = dense_rows(rows, first, count, tile.workspace.rows);
-      tile.write_rows(plan_.stores[i], dense);
+      tile.write_rows(i, dense);
       if (rows.copy) rows.copy(first, count, dense);
     }
   }
@@ -48,6 +56,7 @@ class Interpreter {
  private:
   void execute(const Instruction& instruction) {
     if (instruction.op == Op::kProduct) return tile.product(instruction);
+    if (instruction.op == Op::kDots) return tile.dots(instruction);
     const int64_t length = tile.groups * Layout::group_length(instruction.width);
     T* const* const slots = tile.slots.data();
     if (instruction.op == Op::kActivate) {
@@ -73,6 +82,7 @@ class Interpreter {
 
   const Plan& plan_;
   const Batch<T>& batch_;
+  std::vector<Spare<T>> staging_;
 };
 
 // How many threads repay their start on this much work, counted in vector multiply-adds.

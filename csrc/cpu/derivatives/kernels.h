@@ -24,6 +24,12 @@ struct Weights {
   const T* data = nullptr;
   int64_t rows = 0, columns = 0;
   int64_t row_step = 0, column_step = 0;
+
+  Weights transpose() const { return {data, columns, rows, column_step, row_step}; }
+
+  Weights rows_from(int64_t first, int64_t count) const {
+    return {data + first * row_step, count, columns, row_step, column_step};
+  }
 };
 
 template <typename T>
@@ -31,12 +37,14 @@ struct Batch {
   int64_t samples = 0;
   std::vector<Rows<T>> loads, stores;  // one for each of the plan's tables
   std::vector<Weights<T>> parameters;
+  std::vector<Rows<T>> own_matrices{};  // none, or [outputs, *shape] for each parameter
 };
 
-// Adds the outer products, summed over the batch, to `gradients`: a dense array for each parameter
-// that the plan gives one. The order of that sum depends only on the shapes and the thread count.
+// Writes the outer products, summed over the batch, to `gradients`, which is empty or holds a dense
+// array or null for each parameter. The order of that sum depends only on the shapes and the thread
+// count.
 template <typename T>
-void run_plan(const derivatives::Plan& plan, const Batch<T>& batch, std::span<T* const> gradients);
+void run_plan(const derivatives::Plan& plan, Batch<T> batch, std::vector<T*> gradients);
 
 // Writes the outer products of each sample. `batch.stores[i]` has rows of [outputs, *shape] for
 // parameter `chosen[i]`.

@@ -1,16 +1,20 @@
 #include "cpu/derivatives/matmul.h"
 
+#include "cpu/derivatives/transpose.h"
+#include "cpu/runtime.h"
+
 namespace batchops::cpu {
 namespace {
 
-#define BATCHOPS_UNROLLED _Pragma("GCC unroll 8")
-
-template <typename T, int Rows, int Columns>
-BATCHOPS_INLINE void multiply_block(const Matmul<T>& m, const Column<T>* columns, int64_t row) {
+template <typename T, int Rows, int Columns, bool Prefetches>
+BATCHOPS_INLINE void multiply_block(const Matmul<T>& m, const Column<T>* columns, int64_t row,
+                                    int64_t ahead_step) {
+  uintptr_t ahead = m.ahead + row * m.depth * ahead_step / Rows;
   Vec<T> sums[Rows][Columns] = {};
   const T* a = m.a + row * m.a_row_step;
   int64_t b_offset = 0;
   for (int64_t k = m.depth; k > 0; --k, a += m.a_depth_step, b_offset += m.b_depth_step) {
+    if (Prefetches) __builtin_prefetch(reinterpret_cast<void*>(ahead += ahead_step), 0, 2);
     Vec<T> b[Columns];
     BATCHOPS_UNROLLED for (int j = 0; j < Columns; ++j) b[j] =
         load<Vec<T>>(columns[j].b + b_offset);
@@ -33,6 +37,20 @@ BATCHOPS_INLINE void multiply_block(const Matmul<T>& m, const Column<T>* columns
       }
     }
   }
+  if (const int lanes = columns[Columns - 1].lanes; lanes < kLanes<T>) {
+    BATCHOPS_UNROLLED for (int i = 0; i < Rows; ++i) {
+      BATCHOPS_UNROLLED for (int j = 0; j < Columns; ++j) {
+        const int count = j == Columns - 1 ? lanes : kLanes<T>;
+        if (m.accumulate) sums[i][j] += load_first(c(i, j), count);
+      }
+    }
+    BATCHOPS_UNROLLED for (int i = 0; i < Rows; ++i) {
+      BATCHOPS_UNROLLED for (int j = 0; j < Columns; ++j) {
+        store_first(c(i, j), sums[i][j], j == Columns - 1 ? lanes : kLanes<T>);
+      }
+    }
+    return;
+  }
   if (m.accumulate) {
     BATCHOPS_UNROLLED for (int i = 0; i < Rows; ++i) {
       BATCHOPS_UNROLLED for (int j = 0; j < Columns; ++j) sums[i][j] += load<Vec<T>>(c(i, j));
@@ -50,7 +68,12 @@ __attribute__((noinline)) void multiply_blocks(const Matmul<T>& matmul, const Co
   const Matmul<T> m = matmul;
   Column<T> columns[Columns];
   BATCHOPS_UNROLLED for (int j = 0; j < Columns; ++j) columns[j] = panel[j];
-  for (; row < end; row += Rows) multiply_block<T, Rows, Columns>(m, columns, row);
+  if (Columns == kPanelColumns && Rows >= 5 && m.ahead_bytes > 0) {
+    const int64_t step =
+        std::min(kCacheLineBytes, ceil_div(m.ahead_bytes * Rows, m.rows * m.depth));
+    for (; row < end; row += Rows) multiply_block<T, Rows, Columns, true>(m, columns, row, step);
+  }
+  for (; row < end; row += Rows) multiply_block<T, Rows, Columns, false>(m, columns, row, 0);
 }
 
 // Covers the rows from `row` with blocks of `Rows` and of one less. A short last block would have

@@ -11,6 +11,8 @@
 
 #include "cpu/simd.h"
 
+#define BATCHOPS_UNROLLED _Pragma("GCC unroll 8")
+
 namespace batchops::cpu {
 
 // Six rows of this many vectors, and one more row of B, fit the vector registers.
@@ -28,6 +30,8 @@ struct Matmul {
   bool accumulate = false;  // add to C
   const T* bias = nullptr;  // add one scalar to each row
   int64_t bias_step = 0;
+  uintptr_t ahead = 0;  // memory to bring into the second-level cache during each panel
+  int64_t ahead_bytes = 0;
 };
 
 template <typename T>
@@ -35,6 +39,7 @@ struct Column {
   const T* b;
   T* c;
   const T* gain = nullptr;  // laid out as C, which it scales; all columns have one, or none
+  int lanes = kLanes<T>;    // that C has; fewer only in the last column
 };
 
 // `count` is at most kPanelColumns.

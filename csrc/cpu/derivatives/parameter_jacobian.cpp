@@ -6,13 +6,33 @@
 namespace batchops::cpu {
 namespace {
 
-// to[i] (+)= scale * from[i]. `from` is padded to whole vectors.
+// One outer product for each sample. The operands are padded to whole vectors.
 template <typename T>
-BATCHOPS_INLINE void write_scaled(T* to, T scale, const T* from, int64_t length, bool add) {
-  for (int64_t i = 0; i < length; i += kLanes<T>) {
-    const int count = lanes_from<T>(i, length);
-    const Vec<T> value = scale * load<Vec<T>>(from + i);
-    store_first(to + i, add ? load_first(to + i, count) + value : value, count);
+struct Outers {
+  const T *left, *right;
+  T* to;
+  int64_t samples, rows, columns;
+  int64_t left_step, right_step, sample_step, row_step;
+};
+
+template <typename T, bool Adds>
+void write_outers(Outers<T> o) {
+  constexpr int L = kLanes<T>;
+  const int64_t whole = (o.columns - 1) / L * L;
+  const int rest = o.columns - whole;
+  for (; o.samples > 0; --o.samples) {
+    const Vec<T> last = load<Vec<T>>(o.right + whole);
+    for (int64_t i = 0; i < o.rows; ++i) {
+      T* const row = o.to + i * o.row_step;
+      const T scale = o.left[i];
+      const auto write = [&](int64_t at, Vec<T> right, int count) {
+        store_first(row + at, Adds ? load_first(row + at, count) + scale * right : scale * right,
+                    count);
+      };
+      for (int64_t at = 0; at < whole; at += L) write(at, load<Vec<T>>(o.right + at), L);
+      write(whole, last, rest);
+    }
+    o.left += o.left_step, o.right += o.right_step, o.to += o.sample_step;
   }
 }
 
@@ -49,7 +69,7 @@ void run_parameter_jacobian(const Plan& plan, const Batch<T>& batch, Ints chosen
   }
   const int64_t workers = worker_count(8.0 * batch.samples * written / kLanes<T>, batch.samples);
   const int64_t tile_samples =
-      std::min({1 + (1 << 20) / sample_bytes, int64_t{24}, ceil_div(batch.samples, workers)});
+      std::min({1 + (512 << 10) / sample_bytes, int64_t{24}, ceil_div(batch.samples, workers)});
 
   parallel_for(workers, 1, [&](int64_t begin, int64_t end) {
     Interpreter<T, Layout> interpreter(plan, batch, tile_samples);
@@ -61,21 +81,23 @@ void run_parameter_jacobian(const Plan& plan, const Batch<T>& batch, Ints chosen
       const derivatives::Matrix& m = instruction.matrix;
       const int64_t rows = batch.parameters[m.parameter].rows;
       const int64_t step = batch.parameters[m.parameter].columns;
-      const int64_t width = instruction.width, depth = instruction.depth;
-      const bool add = !once[m.parameter];
-      for (int64_t sample = 0; sample < tile.samples; ++sample) {
-        const int64_t row = (sample * outputs + instruction.output) * rows + m.row;
-        T* const to = results[m.parameter] + row * step + m.column;
-        for (const Pair pair : Layout::items(plan.pairs, instruction)) {
-          const T *left = tile.at({pair.left, 0}, sample),
-                  *right = tile.at({pair.right, 0}, sample);
-          if (step == 1) {
-            write_scaled(to, *right, left, width, add);
-          } else {
-            for (int64_t i = 0; i < width; ++i)
-              write_scaled(to + i * step, left[i], right, depth, add);
-          }
+      T* const to = results[m.parameter] + (instruction.output * rows + m.row) * step + m.column;
+      for (const Pair pair : Layout::items(plan.pairs, instruction)) {
+        Outers<T> o{tile.slots[pair.left],
+                    tile.slots[pair.right],
+                    to,
+                    tile.samples,
+                    instruction.width,
+                    instruction.depth,
+                    Layout::group_length(instruction.width),
+                    Layout::group_length(instruction.depth),
+                    outputs * rows * step,
+                    step};
+        if (step == 1) {
+          std::swap(o.left, o.right), std::swap(o.rows, o.columns),
+              std::swap(o.left_step, o.right_step);
         }
+        once[m.parameter] ? write_outers<T, false>(o) : write_outers<T, true>(o);
       }
     };
     const auto run_tile = [&](int64_t first, int64_t count) {

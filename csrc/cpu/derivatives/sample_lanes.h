@@ -2,6 +2,7 @@
 // are read where they lie.
 #pragma once
 
+#include "cpu/derivatives/dots.h"
 #include "cpu/derivatives/matmul.h"
 #include "cpu/derivatives/tile.h"
 #include "cpu/derivatives/transpose.h"
@@ -23,9 +24,9 @@ template <typename T>
 class SampleLanes : public Tile<T> {
   static constexpr int L = kLanes<T>;
   using V = Vec<T>;
-  using Tile<T>::plan;
 
  public:
+  using Tile<T>::plan;
   using Tile<T>::items;
   using Tile<T>::samples;
   using Tile<T>::slots;
@@ -37,7 +38,8 @@ class SampleLanes : public Tile<T> {
   SampleLanes(const Plan& plan, const Batch<T>& batch, int64_t groups)
       : Tile<T>(plan, batch, groups, group_length) {}
 
-  void add_rows(const Table& table, const T* rows) {
+  void add_rows(size_t index, const T* rows) {
+    const Table& table = plan.loads[index];
     const int64_t step = table.size();
     for_each_square(table, rows, [&](int64_t group, int64_t column, int height, int width) {
       const T* const corner = rows + group * L * step + column;
@@ -57,7 +59,8 @@ class SampleLanes : public Tile<T> {
     });
   }
 
-  void write_rows(const Table& table, T* rows) const {
+  void write_rows(size_t index, T* rows) const {
+    const Table& table = plan.stores[index];
     const int64_t step = table.size();
     for_each_square(table, rows, [&](int64_t group, int64_t column, int height, int width) {
       T* const corner = rows + group * L * step + column;
@@ -97,6 +100,40 @@ class SampleLanes : public Tile<T> {
       matmul.bias = nullptr;
     }
     multiply(matmul, (instruction.end - instruction.begin - instruction.biased) * groups, next);
+  }
+
+  // Each lane has dot products of its own, so nothing is summed across the lanes.
+  void dots(const Instruction& instruction) {
+    const DotOperands<T>& operands = this->dot_operands(instruction);
+    const int width = instruction.width;
+    const int64_t length = group_length(instruction.depth);
+    for (int64_t group = 0; group < groups; ++group) {
+      for (int top = 0; top < width; top += kDotRows) {
+        const T* rows[kDotRows];
+        for (int i = 0; i < kDotRows; ++i) rows[i] = operands.rows[std::min(top + i, width - 1)];
+        for_each_dot_block<T>(operands.sources.size(), [&](auto block, int64_t first) {
+          const T* const* const sources = &operands.sources[first];
+          for (int64_t at = group * length; at < (group + 1) * length; at += L) {
+            block.add([&](int i) { return load<V>(rows[i] + at); },
+                      [&](int j) { return load<V>(sources[j] + at); });
+          }
+          BATCHOPS_UNROLLED for (int j = 0; j < decltype(block)::kColumns; ++j) {
+            T* const to = operands.results[first + j] + (group * width + top) * L;
+            BATCHOPS_UNROLLED for (int i = 0; i < kDotRows; ++i) {
+              if (top + i < width) store(to + i * L, block.sums[i][j]);
+            }
+          }
+        });
+      }
+    }
+  }
+
+  void clear_idle_lanes(int slot) {
+    if (samples % L == 0) return;
+    T* const last = at({slot, 0}, groups - 1);
+    for (int64_t i = 0; i < group_length(plan.slot_widths[slot]); i += L) {
+      store(last + i, load_first(last + i, samples % L));
+    }
   }
 
   T* at(Place place, int64_t group) const {

@@ -23,6 +23,7 @@ using derivatives::Piece;
 using derivatives::Place;
 using derivatives::Plan;
 using derivatives::Table;
+using derivatives::TablePart;
 
 // Scratch memory that grows to the largest size asked of it, and loses its contents as it does.
 template <typename T>
@@ -46,10 +47,18 @@ class Spare {
   int64_t capacity_ = 0;
 };
 
+// The addresses of the slots that a kDots instruction names.
+template <typename T>
+struct DotOperands {
+  std::vector<const T*> rows, sources;
+  std::vector<T*> results;
+};
+
 // Each thread keeps this between calls, so a small call finds it allocated and in cache.
 template <typename T>
 struct Workspace {
-  Spare<T> slots, rows, left, right, results;
+  Spare<T> slots, rows, left, right, results, packed;
+  DotOperands<T> dots;
   std::vector<T*> slot_addresses;
 
   static Workspace& of_this_thread() {
@@ -64,6 +73,9 @@ struct Staged {
   const T* data;
   int64_t item_step, sample_step;
 };
+
+// Threads share no product of fewer vector multiply-adds than this.
+constexpr double kLeastSharedWork = 80e3;
 
 template <typename T>
 struct Tile {
@@ -98,8 +110,11 @@ struct Tile {
   Weights<T> matrix(const Instruction& of) const {
     static constexpr T kOne = 1;
     if (of.matrix.parameter == derivatives::kOnes) return {&kOne, of.width, of.depth, 0, 0};
-    Weights<T> w = batch.parameters[of.matrix.parameter];
-    if (of.matrix.transposed) std::swap(w.row_step, w.column_step);
+    return block_of(batch.parameters[of.matrix.parameter], of);
+  }
+
+  static Weights<T> block_of(Weights<T> w, const Instruction& of) {
+    if (of.matrix.transposed) w = w.transpose();
     w.data += of.matrix.row * w.row_step + of.matrix.column * w.column_step;
     return {w.data, of.width, of.depth, w.row_step, w.column_step};
   }
@@ -109,11 +124,34 @@ struct Tile {
     return {b.data + of.matrix.row * b.row_step, of.width, 1, b.row_step, 0};
   }
 
+  const DotOperands<T>& dot_operands(const Instruction& of) const {
+    DotOperands<T>& dots = workspace.dots;
+    dots.rows.clear(), dots.sources.clear(), dots.results.clear();
+    for (int i = 0; i < of.width; ++i) dots.rows.push_back(slots[plan.rows[of.source + i]]);
+    for (const Pair& pair : items(plan.pairs, of)) {
+      dots.sources.push_back(slots[pair.right]);
+      dots.results.push_back(slots[pair.left]);
+    }
+    return dots;
+  }
+
+  // Calls body(begin, end) on ranges that cover the rows and start at multiples of `unit`.
+  template <typename Body>
+  void share(int64_t rows, int64_t unit, double work_per_row, const Body& body) const {
+    if (!shares || rows * work_per_row < kLeastSharedWork) return body(int64_t{0}, rows);
+    const int64_t grain = 1 + kLeastSharedWork / 4 / (unit * work_per_row);
+    parallel_for(ceil_div(rows, unit), grain, [&](int64_t begin, int64_t end) {
+      body(begin * unit, std::min(end * unit, rows));
+    });
+  }
+
   const Plan& plan;
   const Batch<T>& batch;
   Workspace<T>& workspace = Workspace<T>::of_this_thread();
   std::vector<T*>& slots = workspace.slot_addresses;
-  int64_t samples = 0, groups = 0;  // in use now
+  int64_t samples = 0, groups = 0;                                            // in use now
+  std::vector<T*> own_matrices = std::vector<T*>(batch.own_matrices.size());  // these samples'
+  bool shares = false;  // whether other threads are free to help
 };
 
 }  // namespace batchops::cpu

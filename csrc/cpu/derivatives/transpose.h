@@ -41,6 +41,14 @@ BATCHOPS_INLINE void store_first(T* to, Vec<T> value, int count) {
 #endif
 }
 
+template <typename T>
+BATCHOPS_INLINE Vec<T> load_strided(const T* from, int64_t step, int count) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+    if (count == kLanes<T>) return Vec<T>{from[Lane * step]...};
+    return Vec<T>{(Lane < count ? from[Lane * step] : T(0))...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
+}
+
 // How many of the `total` items from `first` on fall in one vector.
 template <typename T>
 BATCHOPS_INLINE int lanes_from(int64_t first, int64_t total) {

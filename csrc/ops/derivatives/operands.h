@@ -7,7 +7,9 @@
 #include <type_traits>
 #include <vector>
 
+#include "cpu/derivatives/halves.h"
 #include "cpu/derivatives/kernels.h"
+#include "cpu/runtime.h"
 #include "ops/tensors.h"
 
 namespace batchops::derivatives {
@@ -31,6 +33,14 @@ inline int64_t product_of(Ints sizes) {
 // The type that the kernels compute in for tensors of `Stored`.
 template <typename Stored>
 using Computed = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
+
+template <typename Stored>
+constexpr cpu::HalfType kHalfType =
+    std::is_same_v<Stored, torch::headeronly::Half> ? cpu::HalfType::kFloat16
+                                                    : cpu::HalfType::kBFloat16;
+
+// Any less, and the result would be read from the cache of the thread that did not write it.
+constexpr int64_t kConversionGrain = 1 << 19;
 
 // Calls body(Stored{}) with the element type of `dtype`.
 template <typename Body>
@@ -58,8 +68,14 @@ cpu::Rows<T> rows_to_read(const Tensor& tensor, size_t batch_dims) {
   const Ints shape = shape_of(tensor);
   const auto* data = static_cast<const Stored*>(tensor.const_data_ptr());
   const int64_t columns = product_of(shape.subspan(batch_dims));
-  if constexpr (std::is_same_v<Stored, T>) {
-    if (tensor.is_contiguous()) return {columns, const_cast<T*>(data)};
+  if (tensor.is_contiguous()) {
+    if constexpr (std::is_same_v<Stored, T>) {
+      return {columns, const_cast<T*>(data)};
+    } else {
+      return {columns, nullptr, [=](int64_t first, int64_t count, T* rows) {
+                cpu::widen(kHalfType<Stored>, data + first * columns, rows, count * columns);
+              }};
+    }
   }
   const Ints strides = strides_of(tensor);
   std::vector<int64_t> offsets(columns);
@@ -84,23 +100,59 @@ cpu::Rows<T> rows_to_write(const Tensor& tensor, size_t batch_dims) {
     return {columns, data};
   } else {
     return {columns, nullptr, [=](int64_t first, int64_t count, T* rows) {
-              std::copy_n(rows, count * columns, data + first * columns);
+              cpu::narrow(kHalfType<Stored>, rows, data + first * columns, count * columns);
             }};
   }
 }
 
+// A new, contiguous tensor that the kernels fill all at once.
+template <typename Stored, typename T = Computed<Stored>>
+class WholeResult {
+ public:
+  explicit WholeResult(const Tensor& tensor)
+      : stored_(static_cast<Stored*>(tensor.mutable_data_ptr())),
+        count_(std::is_same_v<Stored, T> ? 0 : tensor.numel()),
+        wide_(count_) {}
+
+  T* data() const {
+    if constexpr (std::is_same_v<Stored, T>) {
+      return stored_;
+    } else {
+      return wide_.data();
+    }
+  }
+
+  void finish() const {
+    cpu::parallel_for(count_, kConversionGrain, [&](int64_t begin, int64_t end) {
+      cpu::narrow(kHalfType<Stored>, &wide_[begin], stored_ + begin, end - begin);
+    });
+  }
+
+ private:
+  Stored* stored_;
+  int64_t count_;  // of the entries to convert
+  cpu::Scratch<float> wide_;
+};
+
 // Half types are converted into `converted`, which must outlive the result.
 template <typename Stored, typename T = Computed<Stored>>
-cpu::Weights<T> weights_of(const Tensor& tensor, std::vector<std::vector<T>>& converted) {
+cpu::Weights<T> weights_of(const Tensor& tensor, std::vector<cpu::Scratch<float>>& converted) {
   const Ints shape = shape_of(tensor), strides = strides_of(tensor);
-  // No program can read a parameter of another rank.
-  if (shape.size() != 1 && shape.size() != 2) return {};
   const auto* data = static_cast<const Stored*>(tensor.const_data_ptr());
+  // No program can read a parameter of another rank, but its gradient must be cleared.
+  if (shape.size() != 1 && shape.size() != 2) return {nullptr, product_of(shape), 1};
   const int64_t rows = shape[0], columns = shape.size() == 2 ? shape[1] : 1;
   if constexpr (std::is_same_v<Stored, T>) {
     return {data, rows, columns, strides[0], strides.back()};
   } else {
     T* const copy = converted.emplace_back(rows * columns).data();
+    const bool by_columns = strides[0] == 1 && strides.back() == rows;
+    if (by_columns || tensor.is_contiguous()) {
+      cpu::parallel_for(rows * columns, kConversionGrain, [&](int64_t begin, int64_t end) {
+        cpu::widen(kHalfType<Stored>, data + begin, copy + begin, end - begin);
+      });
+      return {copy, rows, columns, by_columns ? 1 : columns, by_columns ? rows : 1};
+    }
     for (int64_t i = 0; i < rows; ++i) {
       for (int64_t j = 0; j < columns; ++j) {
         copy[i * columns + j] = data[i * strides[0] + j * strides.back()];

@@ -11,8 +11,9 @@ namespace batchops::derivatives {
 namespace {
 
 using Tensors = std::vector<Tensor>;
+using Shapes = std::vector<std::vector<int64_t>>;
 
-// The arguments that all three ops take, checked against each other.
+// The arguments that all the ops take, checked against each other.
 class Call {
  public:
   Call(StringHandle program, const Tensors& inputs, const Tensors& parameters)
@@ -47,8 +48,83 @@ class Call {
     }
   }
 
-  std::shared_ptr<const Planned> plan(Task task, Ints chosen) const {
-    return find_plan(task, program_.view(), input_widths_, parameter_shapes_, chosen);
+  std::shared_ptr<const Planned> plan(const Task& task) const {
+    return find_plan(task, program_.view(), input_widths_, parameter_shapes_, processor_for(task));
+  }
+
+  // The emulator's tensors count as on a GPU, but no GPU kernel reads each sample's own matrices.
+  Processor processor_for(const Task& task) const {
+    const bool has_gpu_kernel = task.kind != Task::Kind::kParameterJacobianBackward;
+    return has_gpu_kernel && is_on_gpu(inputs_[0]) ? Processor::kGpu : Processor::kCpu;
+  }
+
+  void check_gradients(const Tensors& gradients, const Shapes& shapes) const {
+    require(gradients.size() == shapes.size(), "gradients must hold ", shapes.size(),
+            " tensors, but holds ", gradients.size());
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      check_tensor(gradients[i], "gradients", i);
+      require(std::ranges::equal(shape_of(gradients[i]), shapes[i]), "gradients[", i,
+              "] must have shape ", Ints(shapes[i]), ", but has ", shape_of(gradients[i]));
+    }
+  }
+
+  Shapes result_shapes(const Program& program) const {
+    Shapes shapes;
+    for (const Quantity each : program.want) shapes.push_back(batched(result_shape(program, each)));
+    return shapes;
+  }
+
+  Shapes jacobian_shapes(const Program& program, Ints chosen) const {
+    const int64_t outputs = program.outputs.size();
+    Shapes shapes;
+    for (const int64_t i : chosen) {
+      std::vector<int64_t>& shape = shapes.emplace_back(batched({&outputs, 1}));
+      shape.insert(shape.end(), parameter_shapes_[i].begin(), parameter_shapes_[i].end());
+    }
+    return shapes;
+  }
+
+  Tensors allocate_all(const Shapes& shapes) const {
+    Tensors results;
+    for (const std::vector<int64_t>& shape : shapes) results.push_back(allocate(shape));
+    return results;
+  }
+
+  // Runs either backward. The gradients are matrices if the task has Jacobians, and else are
+  // loaded.
+  Tensors run_backward(const Plan& plan, const Task& task, const Tensors& gradients) const {
+    const Ints chosen = task.gradients;
+    const int64_t input_count = inputs_.size();
+    Tensors results;
+    for (const int64_t i : chosen) {
+      results.push_back(
+          allocate(shape_of(i < input_count ? inputs_[i] : parameters_[i - input_count])));
+    }
+    const size_t per_sample = std::ranges::lower_bound(chosen, input_count) - chosen.begin();
+    if (processor_for(task) == Processor::kGpu) {
+      gpu::PlanTensors tensors{inputs_, parameters_, gradients};
+      tensors.stores.assign(results.begin(), results.begin() + per_sample);
+      for (size_t i = per_sample; i < chosen.size(); ++i) {
+        tensors.outers.emplace(chosen[i] - input_count, results[i]);
+      }
+      gpu::run_plan(plan, std::move(tensors));
+      return results;
+    }
+    run(std::span(gradients).subspan(task.jacobians.size()), {results.data(), per_sample},
+        [&]<typename T, typename Stored>(cpu::Batch<T>& work, Stored) {
+          for (size_t i = 0; i < task.jacobians.size(); ++i) {
+            work.own_matrices.resize(parameters_.size());
+            work.own_matrices[task.jacobians[i]] = rows_to_read<Stored>(gradients[i], batch.size());
+          }
+          std::vector<T*> by_parameter(parameters_.size());
+          std::vector<WholeResult<Stored>> sums;
+          for (size_t i = per_sample; i < chosen.size(); ++i) {
+            by_parameter[chosen[i] - input_count] = sums.emplace_back(results[i]).data();
+          }
+          cpu::run_plan(plan, std::move(work), std::move(by_parameter));
+          for (const WholeResult<Stored>& each : sums) each.finish();
+        });
+    return results;
   }
 
   std::vector<int64_t> batched(Ints sample_shape) const {
@@ -61,19 +137,20 @@ class Call {
 
   // Calls body(batch, Stored{}) with the inputs and `more_loads` to load, and `stores` to store.
   template <typename Body>
-  void run(const Tensors& more_loads, std::span<const Tensor> stores, const Body& body) const {
+  void run(std::span<const Tensor> more_loads, std::span<const Tensor> stores,
+           const Body& body) const {
     with_element_type(ScalarType(dtype_), [&]<typename Stored>(Stored stored) {
       cpu::Batch<Computed<Stored>> work;
       work.samples = product_of(batch);
-      for (const Tensors* loads : {&inputs_, &more_loads}) {
-        for (const Tensor& each : *loads) {
+      for (const std::span<const Tensor> loads : {std::span(inputs_), more_loads}) {
+        for (const Tensor& each : loads) {
           work.loads.push_back(rows_to_read<Stored>(each, batch.size()));
         }
       }
       for (const Tensor& each : stores) {
         work.stores.push_back(rows_to_write<Stored>(each, batch.size()));
       }
-      std::vector<std::vector<Computed<Stored>>> converted;
+      std::vector<cpu::Scratch<float>> converted;
       work.parameters.reserve(parameters_.size());
       for (const Tensor& each : parameters_) {
         work.parameters.push_back(weights_of<Stored>(each, converted));
@@ -95,16 +172,14 @@ class Call {
 
 Tensors derivatives(StringHandle program, const Tensors& inputs, const Tensors& parameters) {
   const Call call(program, inputs, parameters);
-  const auto planned = call.plan(Task::kDerivatives, {});
-  Tensors results;
-  for (const Quantity quantity : planned->program.want) {
-    results.push_back(call.allocate(call.batched(result_shape(planned->program, quantity))));
-  }
+  const auto planned = call.plan({Task::Kind::kDerivatives});
+  Tensors results = call.allocate_all(call.result_shapes(planned->program));
   if (is_on_gpu(inputs[0])) {
     gpu::run_plan(planned->plan, {.inputs = inputs, .parameters = parameters, .stores = results});
     return results;
   }
-  call.run({}, results, [&](const auto& batch, auto) { cpu::run_plan(planned->plan, batch, {}); });
+  call.run({}, results,
+           [&](auto& batch, auto) { cpu::run_plan(planned->plan, std::move(batch), {}); });
   return results;
 }
 
@@ -112,60 +187,18 @@ Tensors derivatives(StringHandle program, const Tensors& inputs, const Tensors& 
 Tensors derivatives_backward(StringHandle program, const Tensors& inputs, const Tensors& parameters,
                              const Tensors& gradients, const std::vector<int64_t>& chosen) {
   const Call call(program, inputs, parameters);
-  const auto planned = call.plan(Task::kBackward, chosen);
-  const std::vector<Quantity>& want = planned->program.want;
-  require(gradients.size() == want.size(), "gradients must hold ", want.size(),
-          " tensors, but holds ", gradients.size());
-  for (size_t i = 0; i < want.size(); ++i) {
-    call.check_tensor(gradients[i], "gradients", i);
-    const std::vector<int64_t> shape = call.batched(result_shape(planned->program, want[i]));
-    require(std::ranges::equal(shape_of(gradients[i]), shape), "gradients[", i,
-            "] must have shape ", Ints(shape), ", but has ", shape_of(gradients[i]));
-  }
-
-  const int64_t input_count = inputs.size();
-  Tensors results;
-  for (const int64_t i : chosen) {
-    results.push_back(
-        call.allocate(shape_of(i < input_count ? inputs[i] : parameters[i - input_count])));
-  }
-  const size_t per_sample = std::ranges::lower_bound(chosen, input_count) - chosen.begin();
-  if (is_on_gpu(inputs[0])) {
-    gpu::PlanTensors tensors{inputs, parameters, gradients};
-    tensors.stores.assign(results.begin(), results.begin() + per_sample);
-    for (size_t i = per_sample; i < chosen.size(); ++i) {
-      tensors.outers.emplace(chosen[i] - input_count, results[i]);
-    }
-    gpu::run_plan(planned->plan, std::move(tensors));
-    return results;
-  }
-  call.run(gradients, {results.data(), per_sample},
-           [&]<typename T, typename Stored>(const cpu::Batch<T>& batch, Stored) {
-             std::vector<std::vector<T>> sums(chosen.size());
-             std::vector<T*> by_parameter(parameters.size());
-             for (size_t i = per_sample; i < chosen.size(); ++i) {
-               sums[i].resize(results[i].numel());
-               by_parameter[chosen[i] - input_count] = sums[i].data();
-             }
-             cpu::run_plan<T>(planned->plan, batch, by_parameter);
-             for (size_t i = per_sample; i < chosen.size(); ++i) {
-               std::ranges::copy(sums[i], static_cast<Stored*>(results[i].mutable_data_ptr()));
-             }
-           });
-  return results;
+  const Task task{Task::Kind::kBackward, {}, chosen};
+  const auto planned = call.plan(task);
+  call.check_gradients(gradients, call.result_shapes(planned->program));
+  return call.run_backward(planned->plan, task, gradients);
 }
 
 Tensors parameter_jacobian(StringHandle program, const Tensors& inputs, const Tensors& parameters,
                            const std::vector<int64_t>& chosen) {
   const Call call(program, inputs, parameters);
-  const auto planned = call.plan(Task::kParameterJacobian, chosen);
+  const auto planned = call.plan({Task::Kind::kParameterJacobian, chosen});
   const int64_t outputs = planned->program.outputs.size();
-  Tensors results;
-  for (const int64_t i : chosen) {
-    std::vector<int64_t> shape = call.batched({&outputs, 1});
-    for (const int64_t size : shape_of(parameters[i])) shape.push_back(size);
-    results.push_back(call.allocate(shape));
-  }
+  Tensors results = call.allocate_all(call.jacobian_shapes(planned->program, chosen));
   if (is_on_gpu(inputs[0])) {
     gpu::PlanTensors tensors{.inputs = inputs, .parameters = parameters, .each_sample = true};
     for (size_t i = 0; i < chosen.size(); ++i) tensors.outers.emplace(chosen[i], results[i]);
@@ -178,6 +211,19 @@ Tensors parameter_jacobian(StringHandle program, const Tensors& inputs, const Te
   return results;
 }
 
+// `gradients` are those of the Jacobians in the parameters that `jacobians` numbers.
+Tensors parameter_jacobian_backward(StringHandle program, const Tensors& inputs,
+                                    const Tensors& parameters, const Tensors& gradients,
+                                    const std::vector<int64_t>& chosen,
+                                    const std::vector<int64_t>& jacobians) {
+  const Call call(program, inputs, parameters);
+  require(device_of(inputs[0]) == Device{}, "inputs must be on the CPU");
+  const Task task{Task::Kind::kParameterJacobianBackward, jacobians, chosen};
+  const auto planned = call.plan(task);
+  call.check_gradients(gradients, call.jacobian_shapes(planned->program, jacobians));
+  return call.run_backward(planned->plan, task, gradients);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(batchops, library) {
@@ -188,12 +234,16 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, library) {
   library.def(
       "parameter_jacobian(str program, Tensor[] inputs, Tensor[] parameters, int[] chosen) "
       "-> Tensor[]");
+  library.def(
+      "parameter_jacobian_backward(str program, Tensor[] inputs, Tensor[] parameters, "
+      "Tensor[] gradients, int[] chosen, int[] jacobians) -> Tensor[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, library) {
   library.impl("derivatives", TORCH_BOX(&derivatives));
   library.impl("derivatives_backward", TORCH_BOX(&derivatives_backward));
   library.impl("parameter_jacobian", TORCH_BOX(&parameter_jacobian));
+  library.impl("parameter_jacobian_backward", TORCH_BOX(&parameter_jacobian_backward));
 }
 
 }  // namespace batchops::derivatives

@@ -8,16 +8,20 @@
 
 namespace batchops::derivatives {
 
-enum class Task { kDerivatives, kBackward, kParameterJacobian };
+struct Task {
+  enum class Kind { kDerivatives, kBackward, kParameterJacobian, kParameterJacobianBackward };
+  Kind kind = Kind::kDerivatives;
+  // Both ascend. The first numbers the parameters, and the second the inputs and then those.
+  Ints jacobians{}, gradients{};
+};
 
 struct Planned {
   Program program;
   Plan plan;
 };
 
-// `chosen` lists, in ascending order, the tensors that get gradients or Jacobians. A backward
-// numbers the inputs and then the parameters; a parameter Jacobian numbers the parameters.
-std::shared_ptr<const Planned> find_plan(Task task, std::string_view text, Ints input_widths,
-                                         std::span<const Ints> parameter_shapes, Ints chosen);
+std::shared_ptr<const Planned> find_plan(const Task& task, std::string_view text, Ints input_widths,
+                                         std::span<const Ints> parameter_shapes,
+                                         Processor processor);
 
 }  // namespace batchops::derivatives

@@ -60,21 +60,46 @@ int ForwardMode::second_order_operator(std::vector<Link> pairs) {
   return entry->second;
 }
 
-std::vector<Term> ForwardMode::curvature(const Node& node, int which) {
+bool ForwardMode::has_uniform_tangents(int node, const std::vector<int>& columns) {
+  return std::ranges::all_of(columns, [&](int i) { return graph_.is_uniform(first(node, i)); });
+}
+
+std::vector<Bend> ForwardMode::bends(int number) {
+  const Node& node = graph_[number];
+  std::vector<Bend> found;
+  if (node.op == Op::kActivate) {
+    const int curvature = raise_order(graph_, node, 2);
+    if (curvature != kNone)
+      found.push_back({number, {1, 1, {curvature}}, node.source, node.source});
+  }
+  for (const Term& term : node.terms) {
+    if (term.count != 2) continue;  // a model multiplies no more at once
+    found.push_back({number, {term.scale}, term.factors[0], term.factors[1]});
+    found.push_back({number, {term.scale}, term.factors[1], term.factors[0]});
+  }
+  return found;
+}
+
+int ForwardMode::tangent_products(const Bend& bend, int which, int stage) {
   std::vector<Term> terms;
   for (const auto& [i, j] : operators_[which]) {
-    if (node.op == Op::kActivate) {
-      terms.push_back(
-          {1, 3, {raise_order(graph_, node, 2), first(node.source, i), first(node.source, j)}});
-    }
-    for (const Term& term : node.terms) {
-      for (int p = 0; p < term.count; ++p) {
-        for (int q = 0; q < term.count; ++q) {
-          if (p == q) continue;
-          const Term half_done = with_factor(term, p, first(term.factors[p], i));
-          terms.push_back(with_factor(half_done, q, first(term.factors[q], j)));
-        }
+    terms.push_back({1, 2, {first(bend.left, i), first(bend.right, j)}});
+  }
+  return graph_.sum(stage, graph_[bend.node].width, terms);
+}
+
+std::vector<Term> ForwardMode::curvature(int number, int which) {
+  const int stage = graph_[number].stage;
+  std::vector<Term> terms;
+  for (const Bend& bend : bends(number)) {
+    if (processor_ == Processor::kCpu && operators_[which].size() >= kFewestTermsComputedOnce) {
+      if (const int products = tangent_products(bend, which, stage); graph_.is_uniform(products)) {
+        terms.push_back(bend.times({graph_.computed_once(stage, products)}));
+        continue;
       }
+    }
+    for (const auto& [i, j] : operators_[which]) {
+      terms.push_back(bend.times({first(bend.left, i), first(bend.right, j)}));
     }
   }
   return terms;
@@ -86,28 +111,8 @@ int ForwardMode::second(int number, int which) {
   if (const auto found = seconds_.find(key); found != seconds_.end()) return found->second;
   const Node& node = graph_[number];
   const auto derive = [&](int operand) { return second(operand, which); };
-  const int result = chain_rule(node, derive, curvature(node, which));
+  const int result = chain_rule(node, derive, curvature(number, which));
   return seconds_[key] = result;
-}
-
-int ForwardMode::second_from_adjoints(const std::map<int, int>& adjoints, int which, int stage) {
-  std::map<int, std::vector<Term>> by_width;
-  for (const auto& [number, adjoint] : adjoints) {
-    const Node& node = graph_[number];
-    for (Term term : curvature(node, which)) {
-      if (term.count == 3) {
-        term.factors[0] = graph_.sum(0, node.width, {{1, 2, {term.factors[0], adjoint}}});
-      } else {
-        term.factors[term.count++] = adjoint;
-      }
-      by_width[node.width].push_back(term);
-    }
-  }
-  std::vector<Term> totals;
-  for (const auto& [width, terms] : by_width) {
-    totals.push_back({1, 1, {graph_.product(stage, 1, {kOnes}, graph_.sum(stage, width, terms))}});
-  }
-  return graph_.sum(stage, 1, totals);
 }
 
 Pullback ReverseMode::pull_back(const std::vector<Link>& seeds, int output) {
@@ -135,8 +140,7 @@ Pullback ReverseMode::pull_back(const std::vector<Link>& seeds, int output) {
         result.outers.push_back(
             graph_.outer(stage, {node.bias, m.row}, adjoint, graph_.one(), output));
       }
-      const Matrix transpose{m.parameter, m.column, m.row, !m.transposed};
-      const int back = graph_.product(stage, graph_[node.source].width, transpose, adjoint);
+      const int back = graph_.product(stage, graph_[node.source].width, m.transpose(), adjoint);
       pending[node.source].push_back({1, 1, {back}});
     } else if (node.op == Op::kActivate) {
       pending[node.source].push_back({1, 2, {raise_order(graph_, node, 1), adjoint}});

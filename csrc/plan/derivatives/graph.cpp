@@ -15,9 +15,9 @@ void append_bytes(std::string& key, Fields... fields) {
 std::string identity(const Node& node) {
   std::string key;
   const Matrix& m = node.matrix;
-  append_bytes(key, node.op, node.width, node.source);
+  append_bytes(key, node.op, node.width, node.source, node.row_list);
   if (node.op == Op::kProduct) {
-    append_bytes(key, m.parameter, m.row, m.column, m.transposed, node.bias);
+    append_bytes(key, m.parameter, m.row, m.column, m.transposed, m.output, node.bias);
   } else if (node.op == Op::kActivate) {
     append_bytes(key, node.activation.function, node.activation.a, node.activation.b, node.order);
   }
@@ -48,6 +48,8 @@ int Graph::append(Node node, int stage) {
     if (nodes_[operand].stage != stage) return;
     node.level = std::max(node.level, nodes_[operand].level + 1);
   });
+  node.uniform = !node.loaded && !is_derived(node.matrix.parameter) && node.matrix.output == kNone;
+  node.for_each_operand([&](int operand) { node.uniform &= nodes_[operand].uniform; });
   node.stage = stage;
   last_stage_ = std::max(last_stage_, stage);
   nodes_.push_back(std::move(node));
@@ -82,7 +84,7 @@ int Graph::product(int stage, int width, Matrix matrix, int source, int bias) {
 int Graph::outer(int stage, Matrix matrix, int left, int right, int output) {
   if (matrix.transposed) {
     std::swap(left, right);
-    matrix = {matrix.parameter, matrix.column, matrix.row};
+    matrix = matrix.transpose();
   }
   return append({.op = Op::kOuter,
                  .width = nodes_[left].width,
@@ -95,7 +97,7 @@ int Graph::outer(int stage, Matrix matrix, int left, int right, int output) {
 
 int Graph::activate(int stage, int width, Activation activation, int order, int source) {
   if (order >= 2 && is_piecewise_linear(activation.function)) return kNone;
-  if (source == kNone) source = intern({.op = Op::kSum, .width = width}, 0);
+  if (source == kNone) source = zeros(width);
   return intern({.op = Op::kActivate,
                  .width = width,
                  .source = source,
@@ -142,6 +144,33 @@ int Graph::gather(int stage, int width, const std::vector<Piece>& pieces) {
     return kept[0].source;
   }
   return intern({.op = Op::kGather, .width = width, .pieces = std::move(kept)}, stage);
+}
+
+int Graph::derive_matrix(const std::vector<int>& rows) {
+  const auto [entry, is_new] = derived_numbers_.try_emplace(rows, derived_.size());
+  if (is_new) derived_.push_back(rows);
+  return parameter_count_ + entry->second;
+}
+
+int Graph::dots(int stage, std::vector<int> rows, int source) {
+  const int width = rows.size();
+  if (source == kNone || std::ranges::count(rows, kNone) == width) return kNone;
+  for (int& row : rows) row = row == kNone ? zeros(nodes_[source].width) : row;
+  if (std::ranges::all_of(rows, [&](int row) { return is_uniform(row); })) {
+    return product(stage, width, {derive_matrix(rows)}, source);
+  }
+  const int list = row_lists_.try_emplace(rows, row_lists_.size()).first->second;
+  return intern({.op = Op::kDots,
+                 .width = width,
+                 .source = source,
+                 .rows = std::move(rows),
+                 .row_list = list},
+                stage);
+}
+
+int Graph::computed_once(int stage, int node) {
+  if (node == kNone) return kNone;
+  return product(stage, nodes_[node].width, {derive_matrix({node}), 0, 0, true}, one());
 }
 
 int Graph::slice(int whole, int from, int length) {

@@ -16,9 +16,10 @@ namespace batchops::derivatives {
 struct Node {
   Op op;
   int width;
-  bool loaded = false;  // filled from a tensor, not computed
-  int source = kNone;   // of kProduct and kActivate; the right side of kOuter
-  int left = kNone;     // of kOuter; the gain of a kProduct, which only scheduling gives it
+  bool loaded = false;   // filled from a tensor, not computed
+  bool uniform = false;  // depends on the parameters alone
+  int source = kNone;    // of kProduct, kDots and kActivate; the right side of kOuter
+  int left = kNone;      // of kOuter; the gain of a kProduct, which only scheduling gives it
   Matrix matrix{};
   int bias = kNone;
   int output = kNone;
@@ -26,6 +27,8 @@ struct Node {
   int order = 0;
   std::vector<Term> terms{};
   std::vector<Piece> pieces{};
+  std::vector<int> rows{};
+  int row_list = kNone;  // equal for equal `rows`
 
   // Nodes run in order of (stage, level). A derivative shares the stage of what it differentiates,
   // which brings all products with one matrix together.
@@ -39,14 +42,23 @@ struct Node {
       for (int i = 0; i < term.count; ++i) visit(term.factors[i]);
     }
     for (const Piece& piece : pieces) visit(piece.source);
+    for (const int row : rows) visit(row);
   }
 };
 
 class Graph {
  public:
+  explicit Graph(int parameter_count) : parameter_count_(parameter_count) {}
+
   int size() const { return nodes_.size(); }
   int last_stage() const { return last_stage_; }
   const Node& operator[](int node) const { return nodes_[node]; }
+
+  bool is_uniform(int node) const { return node == kNone || nodes_[node].uniform; }
+
+  // The rows of each derived matrix, which are uniform nodes.
+  const std::vector<std::vector<int>>& derived() const { return derived_; }
+  bool is_derived(int parameter) const { return parameter >= parameter_count_; }
 
   void replace(int number, Node node) { nodes_[number] = std::move(node); }
 
@@ -61,17 +73,27 @@ class Graph {
   int sum(int stage, int width, const std::vector<Term>& terms);
   int gather(int stage, int width, const std::vector<Piece>& pieces);
 
+  // Each row's dot product with `source`. Uniform rows make a derived matrix, and others kDots.
+  int dots(int stage, std::vector<int> rows, int source);
+
+  // A uniform node, read from a derived matrix instead of being computed for each sample.
+  int computed_once(int stage, int node);
+
   // Some features of `node`, computed without the others as far as possible.
   int slice(int node, int from, int length);
 
  private:
   int append(Node node, int stage);
   int intern(Node node, int stage);
+  int zeros(int width) { return intern({.op = Op::kSum, .width = width}, 0); }
+  int derive_matrix(const std::vector<int>& rows);
 
   std::deque<Node> nodes_;  // a deque keeps references valid as it grows
   std::unordered_map<std::string, int> known_;
   std::map<std::array<int, 3>, int> slices_;
-  int last_stage_ = 0;
+  std::map<std::vector<int>, int> row_lists_, derived_numbers_;
+  std::vector<std::vector<int>> derived_;
+  int parameter_count_, last_stage_ = 0;
 };
 
 }  // namespace batchops::derivatives

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "plan/derivatives/adjoint_hessian.h"
 #include "plan/derivatives/calculus.h"
 #include "plan/derivatives/schedule.h"
 
@@ -13,6 +14,7 @@ enum class Mode {
   kForward,   // everything in forward mode
   kReverse,   // Jacobians in reverse mode, and Hessians in forward mode over that
   kAdjoints,  // Jacobians in forward mode, and second derivatives from those and the adjoints
+  kBlocks,    // the same in blocks of entries, and Jacobians in reverse mode
 };
 
 Table every_feature(int node, int64_t width) {
@@ -42,14 +44,20 @@ Table choose(Graph& graph, int node, const std::vector<int>& columns) {
 // A program as a graph, and the quantities that can be asked of it.
 class Model {
  public:
-  Model(const Program& program, Ints input_widths) : program_(program) {
+  // `blocked` is what Mode::kBlocks does.
+  explicit Model(const Problem& problem, Blocked blocked = Blocked::kAll)
+      : graph(problem.parameter_count),
+        program_(problem.program),
+        processor_(problem.processor),
+        blocked_(blocked) {
+    const Program& program = problem.program;
     Table columns;
-    for (const int64_t width : input_widths) {
+    for (const int64_t width : problem.input_widths) {
       inputs.push_back(graph.loaded(width));
       loads.push_back(every_feature(inputs.back(), width));
       columns.insert(columns.end(), loads.back().begin(), loads.back().end());
     }
-    forward_.emplace(graph, std::move(columns));
+    forward_.emplace(graph, std::move(columns), processor_);
     std::vector<int> nodes;
     for (const Step& step : program.steps) nodes.push_back(lower(step, nodes));
     output_ = nodes.back();
@@ -62,10 +70,14 @@ class Model {
     return tables;
   }
 
-  Pullback pull_back_output(ReverseMode& reverse, int output) {
-    const auto [node, feature] = values[output];
-    if (node == kNone) return {};
-    return reverse.pull_back({{node, graph.basis_vector(graph[node].width, feature)}}, output);
+  // The outer products that make up each output's Jacobian in the chosen parameters.
+  std::vector<int> parameter_jacobian(const std::vector<bool>& chosen) {
+    ReverseMode reverse(graph, chosen);
+    std::vector<int> outers;
+    for (int output = 0; output < std::ssize(values); ++output) {
+      std::ranges::copy(pull_back_output(reverse, output).outers, std::back_inserter(outers));
+    }
+    return outers;
   }
 
   Graph graph;
@@ -74,6 +86,12 @@ class Model {
   Table values;
 
  private:
+  Pullback pull_back_output(ReverseMode& reverse, int output) {
+    const auto [node, feature] = values[output];
+    if (node == kNone) return {};
+    return reverse.pull_back({{node, graph.basis_vector(graph[node].width, feature)}}, output);
+  }
+
   int lower(const Step& step, const std::vector<int>& nodes) {
     const int stage = nodes.size() + 1, width = step.width;
     const int x = step.source == kNone ? kNone : nodes[step.source];
@@ -109,7 +127,7 @@ class Model {
     if (!jacobian_.empty()) return jacobian_;
     ReverseMode reverse(graph);
     for (int output = 0; output < std::ssize(values); ++output) {
-      if (mode != Mode::kReverse) {
+      if (mode == Mode::kForward || mode == Mode::kAdjoints) {
         for (const int column : program_.wrt) jacobian_.push_back(first(values[output], column));
         continue;
       }
@@ -125,7 +143,27 @@ class Model {
     return jacobian_;
   }
 
+  // With one hidden layer, the divergence is the dot product of its slopes and a uniform vector.
+  std::optional<int> divergence_of_one_layer() {
+    const std::vector<int>& wrt = program_.wrt;
+    if (processor_ != Processor::kCpu || wrt.size() < kFewestTermsComputedOnce) return {};
+    if (output_ == kNone || graph[output_].op != Op::kProduct) return {};
+    const Node &last = graph[output_], &hidden = graph[last.source];
+    if (hidden.op != Op::kActivate || !forward_->has_uniform_tangents(hidden.source, wrt))
+      return {};
+    std::vector<Term> terms;
+    for (size_t i = 0; i < wrt.size(); ++i) {
+      const int basis = graph.basis_vector(last.width, program_.outputs[i]);
+      const int row = graph.product(0, hidden.width, last.matrix.transpose(), basis);
+      terms.push_back({1, 2, {row, forward_->first(hidden.source, wrt[i])}});
+    }
+    const int slopes =
+        graph.activate(hidden.stage, hidden.width, hidden.activation, 1, hidden.source);
+    return graph.dots(last.stage, {graph.sum(0, hidden.width, terms)}, slopes);
+  }
+
   Table divergence() {
+    if (const std::optional<int> found = divergence_of_one_layer()) return {{*found, 0}};
     std::vector<Term> terms;
     for (size_t i = 0; i < program_.wrt.size(); ++i) {
       const int value = graph.slice(output_, program_.outputs[i], 1);
@@ -136,24 +174,20 @@ class Model {
 
   // For each output, one entry for each list of pairs.
   Table second_order(const std::vector<std::vector<Link>>& entries, Mode mode) {
+    if (mode == Mode::kAdjoints || mode == Mode::kBlocks) {
+      ReverseMode reverse(graph);
+      std::vector<std::map<int, int>> adjoints;
+      for (int output = 0; output < std::ssize(values); ++output) {
+        adjoints.push_back(pull_back_output(reverse, output).adjoints);
+      }
+      return second_from_adjoints(graph, *forward_, adjoints, entries,
+                                  mode == Mode::kBlocks ? blocked_ : Blocked::kNone);
+    }
     std::vector<int> operators;
     for (const auto& pairs : entries) operators.push_back(forward_->second_order_operator(pairs));
     Table table;
-    ReverseMode reverse(graph);
-    for (int output = 0; output < std::ssize(values); ++output) {
-      if (mode != Mode::kAdjoints) {
-        for (const int which : operators) table.push_back(second(values[output], which));
-        continue;
-      }
-      const Pullback pullback = pull_back_output(reverse, output);
-      // A few entries a stage keep the products efficient and the live slots few.
-      constexpr int kEntriesPerStage = 6;
-      const int first_stage = graph.last_stage() + 1;
-      for (int i = 0; i < std::ssize(operators); ++i) {
-        const int stage = first_stage + i / kEntriesPerStage;
-        table.push_back(
-            {forward_->second_from_adjoints(pullback.adjoints, operators[i], stage), 0});
-      }
+    for (const Place value : values) {
+      for (const int which : operators) table.push_back(second(value, which));
     }
     return table;
   }
@@ -192,13 +226,16 @@ class Model {
   }
 
   const Program& program_;
+  Processor processor_;
+  Blocked blocked_;
   std::optional<ForwardMode> forward_;
   int output_;
   Table jacobian_;
 };
 
 // The modes worth planning. Counting their passes through the model rules out the hopeless ones.
-std::vector<Mode> candidate_modes(const Program& program) {
+std::vector<Mode> candidate_modes(const Problem& problem, Blocked blocked) {
+  const Program& program = problem.program;
   const auto wants = [&](Quantity quantity) { return std::ranges::count(program.want, quantity); };
   const bool hessian = wants(Quantity::kHessian);
   const int64_t in = program.wrt.size(), out = program.outputs.size();
@@ -212,62 +249,118 @@ std::vector<Mode> candidate_modes(const Program& program) {
   if (reverse) modes.push_back(Mode::kReverse);
   // This mode spends a few instructions on each entry of each output.
   const int64_t entries = hessian ? in * in : wants(Quantity::kHessianDiagonal) ? in : 0;
-  if (entries > 0 && out <= 4 && out * entries <= 4096) modes.push_back(Mode::kAdjoints);
+  const bool few_entries = out * entries <= 4096;
+  if (entries > 0 && out <= 4 && few_entries) modes.push_back(Mode::kAdjoints);
+  const bool one_layer =
+      std::ranges::count(program.steps, Step::Kind::kActivation, &Step::kind) < 2;
+  if (problem.processor == Processor::kCpu && out < entries &&
+      (blocked == Blocked::kAll || few_entries || one_layer)) {
+    modes.push_back(Mode::kBlocks);
+  }
   return modes;
 }
 
 template <typename Build>
-Plan in_cheapest_mode(const Program& program, const Build& build) {
+Plan in_cheapest_mode(const Problem& problem, Blocked blocked, const Build& build) {
   std::vector<Plan> plans;
-  for (const Mode mode : candidate_modes(program)) plans.push_back(build(mode));
+  for (const Mode mode : candidate_modes(problem, blocked)) {
+    Model model(problem, blocked);
+    plans.push_back(build(model, mode));
+  }
   return std::move(*std::ranges::min_element(plans, {}, cost_per_sample));
+}
+
+// Replaces each node in `tables` by one that loads its adjoint, and returns the two together.
+std::vector<Link> load_adjoints(Graph& graph, std::vector<Table>& tables) {
+  std::map<int, int> adjoints;
+  for (Table& table : tables) {
+    for (Place& place : table) {
+      if (place.slot == kNone) continue;
+      const auto [entry, is_new] = adjoints.try_emplace(place.slot);
+      if (is_new) entry->second = graph.loaded(graph[place.slot].width);
+      place.slot = entry->second;
+    }
+  }
+  return {adjoints.begin(), adjoints.end()};
+}
+
+// Schedules a plan, with the prologue and epilogue of its derived matrices if it has any.
+Plan schedule_all(Graph& graph, std::vector<Table> loads, std::vector<Table> stores,
+                  const std::vector<int>& outers = {}, const std::vector<bool>& needed = {}) {
+  std::vector<Derived> derived;
+  std::vector<Table> matrices;
+  for (const std::vector<int>& rows : graph.derived()) {
+    derived.push_back({int(rows.size()), graph[rows[0]].width});
+    Table& table = matrices.emplace_back();
+    for (const int row : rows) {
+      std::ranges::copy(every_feature(row, graph[row].width), std::back_inserter(table));
+    }
+  }
+  std::unique_ptr<Plan> epilogue;
+  if (!derived.empty() && !outers.empty()) {
+    std::vector<Table> gradients = matrices;
+    const std::vector<Link> seeds = load_adjoints(graph, gradients);
+    const Pullback pullback = ReverseMode(graph, needed).pull_back(seeds);
+    epilogue = std::make_unique<Plan>(schedule(graph, std::move(gradients), {}, pullback.outers));
+  }
+  Plan plan = schedule(graph, std::move(loads), std::move(stores), outers);
+  if (derived.empty()) return plan;
+  plan.derived = std::move(derived);
+  plan.prologue = std::make_unique<Plan>(schedule(graph, {}, std::move(matrices), {}));
+  plan.epilogue = std::move(epilogue);
+  return plan;
+}
+
+// Loads the inputs and then `gradients`, and passes the seeds back.
+Plan schedule_backward(Model& model, const std::vector<Link>& seeds, std::vector<Table> gradients,
+                       const std::vector<bool>& needed) {
+  const std::vector<bool> parameters(needed.begin() + model.inputs.size(), needed.end());
+  const Pullback pullback = ReverseMode(model.graph, parameters).pull_back(seeds);
+  std::vector<Table> stores;
+  for (size_t i = 0; i < model.inputs.size(); ++i) {
+    if (!needed[i]) continue;
+    stores.push_back(every_feature(pullback.adjoint(model.inputs[i]), model.loads[i].size()));
+  }
+  gradients.insert(gradients.begin(), model.loads.begin(), model.loads.end());
+  return schedule_all(model.graph, std::move(gradients), std::move(stores), pullback.outers,
+                      parameters);
 }
 
 }  // namespace
 
-Plan plan_derivatives(const Program& program, Ints input_widths) {
-  return in_cheapest_mode(program, [&](Mode mode) {
-    Model model(program, input_widths);
-    return schedule(model.graph, model.loads, model.results(mode), {});
+Plan plan_derivatives(const Problem& problem) {
+  return in_cheapest_mode(problem, Blocked::kAll, [&](Model& model, Mode mode) {
+    return schedule_all(model.graph, model.loads, model.results(mode));
   });
 }
 
-Plan plan_backward(const Program& program, Ints input_widths, const std::vector<bool>& needed) {
-  return in_cheapest_mode(program, [&](Mode mode) {
-    Model model(program, input_widths);
-    Graph& graph = model.graph;
-    std::vector<Table> loads = model.loads;
-    std::map<int, int> adjoints;
-    for (Table& table : model.results(mode)) {
-      for (Place& place : table) {
-        if (place.slot == kNone) continue;
-        const auto [entry, is_new] = adjoints.try_emplace(place.slot);
-        if (is_new) entry->second = graph.loaded(graph[place.slot].width);
-        place.slot = entry->second;
-      }
-      loads.push_back(std::move(table));
-    }
-    ReverseMode reverse(graph, {needed.begin() + input_widths.size(), needed.end()});
-    const Pullback pullback = reverse.pull_back({adjoints.begin(), adjoints.end()});
-    std::vector<Table> stores;
-    for (size_t i = 0; i < input_widths.size(); ++i) {
-      if (!needed[i]) continue;
-      stores.push_back(every_feature(pullback.adjoint(model.inputs[i]), input_widths[i]));
-    }
-    return schedule(graph, std::move(loads), std::move(stores), pullback.outers);
+Plan plan_backward(const Problem& problem, const std::vector<bool>& needed) {
+  return in_cheapest_mode(problem, Blocked::kUniform, [&](Model& model, Mode mode) {
+    std::vector<Table> gradients = model.results(mode);
+    const std::vector<Link> seeds = load_adjoints(model.graph, gradients);
+    return schedule_backward(model, seeds, std::move(gradients), needed);
   });
 }
 
-Plan plan_parameter_jacobian(const Program& program, Ints input_widths,
-                             const std::vector<bool>& needed) {
-  Model model(program, input_widths);
-  ReverseMode reverse(model.graph, needed);
-  std::vector<int> outers;
-  for (int output = 0; output < std::ssize(model.values); ++output) {
-    const Pullback pullback = model.pull_back_output(reverse, output);
-    outers.insert(outers.end(), pullback.outers.begin(), pullback.outers.end());
+Plan plan_parameter_jacobian(const Problem& problem, const std::vector<bool>& chosen) {
+  Model model(problem);
+  return schedule(model.graph, model.loads, {}, model.parameter_jacobian(chosen));
+}
+
+Plan plan_parameter_jacobian_backward(const Problem& problem, const std::vector<bool>& chosen,
+                                      const std::vector<bool>& needed) {
+  Model model(problem);
+  Graph& graph = model.graph;
+  std::vector<Link> seeds;
+  for (const int number : model.parameter_jacobian(chosen)) {
+    const Node& outer = graph[number];
+    Matrix gradient = outer.matrix;
+    gradient.output = outer.output;
+    const int stage = outer.stage, depth = graph[outer.source].width;
+    seeds.push_back({outer.left, graph.product(stage, outer.width, gradient, outer.source)});
+    seeds.push_back({outer.source, graph.product(stage, depth, gradient.transpose(), outer.left)});
   }
-  return schedule(model.graph, model.loads, {}, outers);
+  return schedule_backward(model, seeds, {}, needed);
 }
 
 }  // namespace batchops::derivatives

@@ -78,9 +78,10 @@ class Scheduler {
               m.transposed,
               node.width,
               graph_[node.source].width,
-              node.output,
+              std::max(node.output, m.output),
               node.left != kNone};
     }
+    if (node.op == Op::kDots) return {node.stage, node.level, rank, node.row_list};
     if (node.op != Op::kActivate) return {node.stage, node.level, rank, number};
     return {node.stage,
             node.level,
@@ -130,6 +131,10 @@ class Scheduler {
       instruction.end = list.size();
     };
     switch (leader.op) {
+      case Op::kDots:
+        instruction.source = plan_.rows.size();
+        for (const int row : leader.rows) plan_.rows.push_back(slots_[row]);
+        [[fallthrough]];
       case Op::kProduct:
       case Op::kOuter:
         instruction.depth = graph_[leader.source].width;

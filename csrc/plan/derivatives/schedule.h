@@ -7,7 +7,8 @@
 
 namespace batchops::derivatives {
 
-// Uses up the graph. The tables name nodes, where those of the plan will name slots.
+// No node may be differentiated afterwards. The tables name nodes, where those of the plan will
+// name slots.
 Plan schedule(Graph& graph, std::vector<Table> loads, std::vector<Table> stores,
               const std::vector<int>& outers);
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from batchops._derivatives import interpret
 from batchops._derivatives.encoding import decode, keep_results
 from batchops._native import ops
+from batchops._op_rules import is_transformed
 
 Tensors = Sequence[Tensor]
 
@@ -22,8 +22,8 @@ Tensors = Sequence[Tensor]
 _derivatives_kernel = ops.derivatives.default._op
 _backward_kernel = ops.derivatives_backward.default._op
 _parameter_jacobian_kernel = ops.parameter_jacobian.default._op
+_parameter_backward_kernel = ops.parameter_jacobian_backward.default._op
 _below_autograd = torch._C._AutoDispatchBelowAutograd
-_transforms_active = torch._C._are_functorch_transforms_active
 
 
 def _like_the_kernels(compute: Callable[..., Tensors]) -> Callable[..., list[Tensor]]:
@@ -69,20 +69,41 @@ def _plain_backward(
     )
 
 
+def _plain_parameter_backward(
+    text: str,
+    inputs: Tensors,
+    parameters: Tensors,
+    gradients: Tensors,
+    chosen: Sequence[int],
+    jacobians: Sequence[int],
+) -> Tensors:
+    count = len(inputs)
+    return interpret.pull_back(
+        lambda both: _plain_parameter_jacobian(text, both[:count], both[count:], jacobians),
+        [*inputs, *parameters],
+        gradients,
+        chosen,
+    )
+
+
 def has_kernels(tensor: Tensor) -> bool:
     return tensor.is_cpu or tensor.is_cuda or tensor.is_mps
 
 
 def _beyond_the_kernels(inputs: Tensors) -> bool:
-    return (
-        _transforms_active()
-        or forward_ad._current_level >= 0
-        or (len(inputs) > 0 and not has_kernels(inputs[0]))
-    )
+    return is_transformed() or (len(inputs) > 0 and not has_kernels(inputs[0]))
 
 
 def _records_graph(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+
+
+def _beyond_one_backward(inputs: Tensors, parameters: Tensors, gradients: Tensors) -> bool:
+    return (
+        _beyond_the_kernels(inputs)
+        or _records_graph(*inputs, *parameters, *gradients)
+        or any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
+    )
 
 
 def _needed(ctx: Any) -> list[int]:
@@ -135,11 +156,7 @@ def derivatives(text: str, inputs: Tensors, parameters: Tensors) -> Tensors:
 def _backward(
     text: str, inputs: Tensors, parameters: Tensors, gradients: Tensors, chosen: Sequence[int]
 ) -> Tensors:
-    if (
-        _beyond_the_kernels(inputs)
-        or _records_graph(*inputs, *parameters, *gradients)
-        or any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
-    ):
+    if _beyond_one_backward(inputs, parameters, gradients):
         return _plain_backward(text, inputs, parameters, gradients, chosen)
     with _below_autograd():
         parts: Tensors = _backward_kernel(text, inputs, parameters, gradients, chosen)
@@ -153,19 +170,26 @@ class _ParameterJacobian(torch.autograd.Function):
     ) -> Tensors:
         ctx.text, ctx.input_count, ctx.chosen = call[0], len(call[1]), call[3]
         ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
         with _below_autograd():
             return tuple(_parameter_jacobian_kernel(*call))
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        text, count, chosen = ctx.text, ctx.input_count, ctx.chosen
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors, count = ctx.saved_tensors, ctx.input_count
+        given = {i: each for i, each in zip(ctx.chosen, gradients, strict=True) if each is not None}
+        call = ctx.text, tensors[:count], tensors[count:], list(given.values())
+        return _spread(ctx, _parameter_backward(*call, _needed(ctx), list(given)))
 
-        def compute(tensors: Tensors) -> Tensors:
-            return _plain_parameter_jacobian(text, tensors[:count], tensors[count:], chosen)
 
-        return _spread(
-            ctx, interpret.pull_back(compute, ctx.saved_tensors, gradients, _needed(ctx))
-        )
+def _parameter_backward(
+    text: str, inputs: Tensors, parameters: Tensors, gradients: Tensors, *numbers: Sequence[int]
+) -> Tensors:
+    if _beyond_one_backward(inputs, parameters, gradients) or not all(x.is_cpu for x in inputs):
+        return _plain_parameter_backward(text, inputs, parameters, gradients, *numbers)
+    with _below_autograd():
+        parts: Tensors = _parameter_backward_kernel(text, inputs, parameters, gradients, *numbers)
+    return parts
 
 
 def parameter_jacobian(
@@ -198,7 +222,12 @@ def _fake_derivatives(text: str, inputs: Tensors, parameters: Tensors) -> Tensor
 
 
 def _fake_backward(
-    text: str, inputs: Tensors, parameters: Tensors, gradients: Tensors, chosen: Sequence[int]
+    text: str,
+    inputs: Tensors,
+    parameters: Tensors,
+    gradients: Tensors,
+    chosen: Sequence[int],
+    *_: Any,
 ) -> Tensors:
     tensors = [*inputs, *parameters]
     return [inputs[0].new_empty(tensors[index].shape) for index in chosen]
@@ -231,4 +260,7 @@ _register("derivatives", _fake_derivatives, derivatives, _plain_derivatives)
 _register("derivatives_backward", _fake_backward, _backward, _plain_backward)
 _register(
     "parameter_jacobian", _fake_parameter_jacobian, parameter_jacobian, _plain_parameter_jacobian
+)
+_register(
+    "parameter_jacobian_backward", _fake_backward, _parameter_backward, _plain_parameter_backward
 )
