@@ -1,5 +1,7 @@
 """opcheck, compile, export, vmap, and the modes that torch can be in."""
 
+import copy
+
 import pytest
 import torch
 
@@ -33,6 +35,7 @@ def sample_arguments():
         (ops.shuffle_weights_, ([x, x[0].clone()], key, ["a", "b"], "kernel", "unit")),
         (ops.apply_permutation, (leaf, perm[:, :2], [1], [0])),
         (ops.apply_permutation, (leaf, perm, [1], [0], True, 6)),
+        (ops.invert_permutation, (perm,)),
         (ops.permute_copy_, ([x], [torch.randn(3, 4, 2)], perm, [1], [0])),
     ]
 
@@ -137,6 +140,25 @@ def test_compiled_writes_reach_inputs_and_parameters(backend):
     torch.compiler.reset()
     compiled = torch.compile(scramble, fullgraph=True, backend=backend)
     torch.testing.assert_close(after(compiled), after(scramble), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_write_to_a_parameter_meets_autograd_as_an_eager_one(backend):
+    def step(layer, x):
+        shuffle_(layer.weight, 1, seed=1)
+        permute_copy_(layer.weight, layer.weight, torch.arange(4).flip(0), 0)
+        return layer(x).square().sum()
+
+    ours, x = torch.nn.Linear(5, 4), torch.randn(3, 5, requires_grad=True)
+    theirs, pending = copy.deepcopy(ours), ours(x).sum()
+    got = torch.compile(step, fullgraph=True, backend=backend)(ours, x)
+    torch.testing.assert_close(
+        torch.autograd.grad(got, (x, ours.weight)),
+        torch.autograd.grad(step(theirs, x), (x, theirs.weight)),
+    )
+    assert torch.equal(ours.weight, theirs.weight) and ours.weight.is_leaf
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        pending.backward()
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -72,7 +72,7 @@ void refuse_rows(const IndexRows& perm, int64_t begin, int64_t end, int64_t n) {
 
 void check_permutations(const IndexRows& perm, int64_t n) {
   if (perm.count == 0) return;
-  if (SeenFlags::suits(n, perm.count)) return check_rows<SeenFlags>(perm, n);
+  if (SeenFlags::suits(n, perm.count, perm.rows)) return check_rows<SeenFlags>(perm, n);
   SeenBits::suits(n, perm.count) ? check_rows<SeenBits>(perm, n) : check_rows<SeenHashes>(perm, n);
 }
 

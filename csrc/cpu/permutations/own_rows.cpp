@@ -58,7 +58,7 @@ bool permute_by_own_rows(const PermutePlan& plan, const IndexRows& perm, bool sc
   if (!suits(plan, scatter, check)) return false;
   return visit_packed_rows(perm, plan.n, [&](auto* indices) {
     const bool check_on_the_way =
-        check && SeenFlags::suits(plan.n, plan.k) &&
+        check && SeenFlags::suits(plan.n, plan.k, perm.rows) &&
         !(scatter && indexed_line_bytes(plan, scatter) > kLongestMarkedScatter);
     if (check && !check_on_the_way) check_permutations(perm, plan.n);
     visit_word_type(plan.cell.piece_bytes, [&]<typename Word>(Word) {

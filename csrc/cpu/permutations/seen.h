@@ -17,7 +17,10 @@ namespace batchops::cpu {
 // A byte for each index. Marking is a store alone, so no mark waits for another.
 class SeenFlags {
  public:
-  static bool suits(int64_t n, int64_t count) { return n <= 1 << 20 && n / 96 <= count; }
+  // Threads that share a row merge their sets, which is quicker with bits.
+  static bool suits(int64_t n, int64_t count, int64_t rows) {
+    return n <= (rows >= thread_count() ? 1 << 20 : 1 << 17) && n / 96 <= count;
+  }
 
   SeenFlags(int64_t n, int64_t, int64_t most_rows)
       : n_(n),

@@ -4,7 +4,7 @@ A parameter, or a view of one, is overwritten as torch.nn.init does, with no rec
 write that a derivative depends on becomes a new tensor and a `copy_`, which autograd records.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -30,14 +30,14 @@ def shuffle_(x: Tensor, key: Tensor, dim: list[int], per: list[int], inverse: bo
         _require_writable(x, "x")
         x.copy_(gradients.shuffle(x, key, dim, per, None, inverse))
     else:
-        call_below_autograd(_shuffle, _detached(x), key, dim, per, inverse)
+        _overwrite(_shuffle, _detached(x), key, dim, per, inverse)
 
 
 def shuffle_weights_(weights: list[Tensor], key: Tensor, names: list[str], *options: Any) -> None:
     for name, weight in zip(names, weights, strict=False):
         if weight.requires_grad and _needs_recording(weight, weight):
             raise ValueError(f"{name} is computed from other tensors; shuffle those instead")
-    call_below_autograd(
+    _overwrite(
         ops.shuffle_weights_.default, [_detached(each) for each in weights], key, names, *options
     )
 
@@ -60,7 +60,7 @@ def permute_copy_(
         _copy_through_torch(list(_pairs(dst, src, dim, per, dim_counts)), perm, inverse)
     else:
         targets = list(map(_detached, dst))
-        call_below_autograd(_permute_copy, targets, src, perm, dim, per, dim_counts, inverse, check)
+        _overwrite(_permute_copy, targets, src, perm, dim, per, dim_counts, inverse, check)
 
 
 Pair = tuple[Tensor, Tensor, list[int], list[int]]
@@ -96,6 +96,14 @@ def _copy_through_torch(pairs: list[Pair], perm: Tensor, inverse: bool) -> None:
             target.copy_(result)
         else:
             target.detach().copy_(result.detach())
+
+
+def _overwrite(op: Callable[..., None], *arguments: Any) -> None:
+    # An exported program may meet tensors that need the gradient that its example did not.
+    if not is_dynamo_compiling() or torch.compiler.is_exporting():
+        return call_below_autograd(op, *arguments)
+    with torch.no_grad():  # or the compiler writes to a copy of each parameter, and copies it back
+        return op(*arguments)
 
 
 def _needs_recording(dst: Tensor, src: Tensor) -> bool:
