@@ -96,6 +96,23 @@ class Nest {
     }
   }
 
+  // The same, but with visit(positions done, start, runs, run) for several whole runs at once.
+  template <typename Visit>
+  void for_each_block(int64_t first, int64_t count, const Visit& visit) const {
+    if (outer_.empty())
+      return visit(0, offsets(first), Axis{1, 0, 0}, Axis{count, inner_.dst, inner_.src});
+    for (int64_t done = 0; done < count;) {
+      const int64_t position = first + done, left = count - done;
+      Axis runs = outer_.back(), run = inner_;
+      run.size = std::min(inner_.size - position % inner_.size, left);
+      runs.size = run.size < inner_.size ? 1
+                                         : std::min(runs.size - position / inner_.size % runs.size,
+                                                    left / inner_.size);
+      visit(done, offsets(position), runs, run);
+      done += runs.size * run.size;
+    }
+  }
+
  private:
   std::vector<Axis> outer_;
   Axis inner_{1, 0, 0};

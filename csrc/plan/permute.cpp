@@ -26,6 +26,25 @@ int64_t length_along(const Strided& tensor, const std::vector<int64_t>& dims) {
   return length;
 }
 
+// Plans for a `dst` with the dims of `src`, and then stops at the entries that it really has.
+PermutePlan plan_merging(const Strided& dst, const Strided& src, const Roles& roles) {
+  const int64_t merged = std::ranges::min(roles.dim);
+  std::vector<int64_t> strides(src.rank());
+  for (int64_t dim = 0, own = 0; dim < src.rank(); ++dim) {
+    if (dim == merged || !contains(roles.dim, dim)) strides[dim] = dst.strides[own++];
+  }
+  int64_t stride = dst.strides[merged];
+  for (auto dim = roles.dim.rbegin(); dim != roles.dim.rend(); stride *= src.sizes[*dim++])
+    strides[*dim] = stride;
+  Strided whole = dst;
+  whole.sizes = src.sizes;
+  whole.strides = strides;
+  PermutePlan plan = plan_permute(whole, src, roles);
+  plan.k = dst.sizes[merged];
+  plan.is_empty |= plan.k == 0;
+  return plan;
+}
+
 }  // namespace
 
 Roles plan_roles(const Strided& tensor, Ints dim, Ints per) {
@@ -58,13 +77,16 @@ std::vector<Ints> split_dims(Ints dims, Ints counts, size_t tensors, const char*
 std::vector<int64_t> resized_shape(const Strided& tensor, const Roles& roles, int64_t length) {
   std::vector<int64_t> shape(tensor.sizes.begin(), tensor.sizes.end());
   if (length == roles.length) return shape;
-  require(roles.dim.size() == 1, "dim must be a single dim to go from ", roles.length,
-          " entries to ", length);
-  shape[roles.dim[0]] = length;
+  const int64_t first = std::ranges::min(roles.dim);
+  shape[first] = length;
+  for (int64_t dim = tensor.rank() - 1; dim > first; --dim) {
+    if (contains(roles.dim, dim)) shape.erase(shape.begin() + dim);
+  }
   return shape;
 }
 
 PermutePlan plan_permute(const Strided& dst, const Strided& src, const Roles& roles) {
+  if (dst.rank() < src.rank()) return plan_merging(dst, src, roles);
   const auto axis_of = [&](int64_t dim) {
     return Axis{std::min(dst.sizes[dim], src.sizes[dim]), dst.step(dim), src.step(dim)};
   };

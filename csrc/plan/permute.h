@@ -22,7 +22,8 @@ Roles plan_roles(const Strided& tensor, Ints dim, Ints per);
 // length if there are none.
 std::vector<Ints> split_dims(Ints dims, Ints counts, size_t tensors, const char* argument);
 
-// The shape of `tensor` with `length` entries along the permuted dim.
+// The shape of `tensor` with `length` entries along the permuted dims. Part of several dims has no
+// shape of its own, so they become one, where the first of them stood.
 std::vector<int64_t> resized_shape(const Strided& tensor, const Roles& roles, int64_t length);
 
 struct Cell {
@@ -44,8 +45,8 @@ struct PermutePlan {
   Cell cell;
 };
 
-// The two have one shape, except that one may be shorter along a single permuted dim. They are
-// the same view or do not overlap.
+// The two have one shape, except that one may be shorter along a single permuted dim, or `dst` may
+// have the resized_shape of `src`. They are the same view or do not overlap.
 PermutePlan plan_permute(const Strided& dst, const Strided& src, const Roles& roles);
 
 // A user's index tensor, as `rows` rows of `count`.

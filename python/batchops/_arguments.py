@@ -78,6 +78,13 @@ def as_indices(value: Any, name: str, device: Device = None) -> Tensor:
     return indices.long() if is_empty_list else indices
 
 
+def as_perm(perm: TensorLike, device: Device = None) -> Tensor:
+    indices = as_indices(perm, "perm", device)
+    if indices.ndim == 0:
+        raise ValueError("perm must have at least one dim")
+    return indices
+
+
 def as_writable_tensor(value: Any, name: str) -> Tensor:
     """A tensor over the caller's own memory."""
     if isinstance(value, np.ndarray):

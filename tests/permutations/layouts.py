@@ -53,7 +53,7 @@ def buffer_after_writing(buffer, view, values):
 
 
 def indexed(x, perm, dims, per):
-    """`result[i] = x[perm[i]]` by plain indexing. Part of a row needs a single dim."""
+    """`result[i] = x[perm[i]]` by plain indexing."""
     order = [*per, *dims, *(d for d in range(x.ndim) if d not in (*per, *dims))]
     moved = x.cpu().permute(order)
     groups, n = math.prod(perm.shape[:-1]), math.prod(x.shape[d] for d in dims)
@@ -61,7 +61,8 @@ def indexed(x, perm, dims, per):
     rows = perm.cpu().reshape(groups, k).long()
     picked = moved.reshape(groups, n, *rest)[torch.arange(groups, device="cpu")[:, None], rows]
     shape = moved.shape if k == n else (*perm.shape, *rest)
-    return picked.reshape(shape).permute([order.index(d) for d in range(x.ndim)])
+    order = order if k == n else [*per, min(dims), *order[len(per) + len(dims) :]]
+    return picked.reshape(shape).permute([order.index(d) for d in sorted(order)])
 
 
 SIZES = [0, *[1, 2, 2, 3, 3, 4, 5, 7, 9, 16, 17, 33, 64, 65, 130, 300, 1025, 5000] * 4]

@@ -120,7 +120,10 @@ VALUE_ERRORS = [
     (lambda x: ops.randperm_batched_(x, KEY, 5), "k must be between"),
     (lambda x: ops.randperm_batched_(x, KEY, 6, PERM + 4), "lengths must be between"),
     (lambda x: ops.randperm_batched_(x[0, 0], KEY, 6), "out must have at least one dim"),
-    (lambda x: ops.shuffle(x, KEY, [0, 1], [], 3), "dim must be a single dim"),
+    (
+        lambda x: ops.apply_permutation(x, torch.arange(24), [0, 1], [], True, 30),
+        "dim must be a single dim",
+    ),
     (lambda x: ops.shuffle(x.to_sparse(), KEY, [0], []), "x must be a dense"),
     (lambda x: ops.shuffle(quantized(), KEY, [0], []), "x must not be quantized"),
     (lambda x: ops.shuffle_(x, KEY, [2], []), "dim 2 is out of range"),

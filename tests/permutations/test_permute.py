@@ -32,9 +32,8 @@ def check_every_form(rng, x, buffer, dims, per):
     n = math.prod(x.shape[d] for d in dims)
     perm = random_perm(rng, [x.shape[d] for d in per], n)
     forms = [(perm, False, perm), (perm, True, perm.argsort())]
-    if len(dims) == 1:
-        part = perm[..., : rng.randint(0, n)]
-        forms.append((part, False, part))
+    part = perm[..., : rng.randint(0, n)]
+    forms.append((part, False, part))
     for given, inverse, rows in forms:
         case = (x.shape, x.stride(), x.dtype, dims, per, given.shape, inverse)
         options = {"per": per, "inverse": inverse}

@@ -27,9 +27,9 @@ def check_every_form(rng, x, buffer, dims, per):
         options = {"per": per, "seed": seed, "inverse": inverse}
         expected = indexed(x, rows, dims, per)
         assert same_bits(shuffle(x, dims, **options), expected), case
-        if len(dims) == 1:
-            k = rng.choice([min(n, 1), rng.randint(0, n)])
-            assert same_bits(shuffle(x, dims, k=k, **options), expected.narrow(dims[0], 0, k)), case
+        k = rng.choice([min(n, 1), rng.randint(0, n)])
+        kept = indexed(x, rows[..., :k], dims, per)
+        assert same_bits(shuffle(x, dims, k=k, **options), kept), (*case, k)
         whole = buffer_after_writing(buffer, x, expected)
         assert shuffle_(x, dims, **options) is x
         assert same_bits(buffer, whole), case

@@ -25,7 +25,7 @@ void check_tile_by_tile(const IndexRows& perm, int64_t begin, int64_t end, int64
       read_rows(perm, slice, n, tile);
       for (int64_t i = 0; i < size; ++i)
         tile[i] = tile[i] == uint64_t(n) ? UINT64_MAX : tile[i] + row_starts[i];
-      scan_slice(tile, {0, 1, 0, size}, rows * n, seen.marker(), kNoUse);
+      scan_slice(PackedRows<uint64_t>{tile, 0}, {0, 1, 0, size}, rows * n, seen.marker(), kNoUse);
     }
     if (seen.take_count() != rows * count) refuse_rows(perm, row, row + rows, n);
   }
@@ -34,7 +34,7 @@ void check_tile_by_tile(const IndexRows& perm, int64_t begin, int64_t end, int64
 template <typename Seen>
 void check_rows(const IndexRows& perm, int64_t n) {
   const bool done =
-      perm.count >= kShortestScannedRow && visit_packed_rows(perm, n, [&](auto* indices) {
+      perm.count >= kShortestScannedRow && visit_packed_rows(perm, n, [&](auto indices) {
         scan_rows<Seen>(perm, indices, n, /*may_share_rows=*/true, kNoUse);
       });
   if (done) return;

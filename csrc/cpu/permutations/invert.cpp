@@ -17,7 +17,7 @@ Position copy_and_find_largest(Out* __restrict to, const Position* from, int64_t
 
 // Positions are scattered to scratch, where they take half the cache that int64 would.
 template <typename Position, typename Index>
-void invert_rows(const IndexRows& perm, const Index* indices, int64_t begin, int64_t end,
+void invert_rows(const IndexRows& perm, PackedRows<Index> indices, int64_t begin, int64_t end,
                  bool share_rows, void* out) {
   constexpr Position kUnnamed = ~Position{0};
   constexpr int64_t kShortestSharedPass = 32 << 10;
@@ -38,7 +38,7 @@ void invert_rows(const IndexRows& perm, const Index* indices, int64_t begin, int
     const bool share_scatter =
         share_rows && n * int64_t{sizeof(Position)} >= kShortestSharedScatter;
     parallel_for(n, share_scatter ? grain : n, [&](int64_t first, int64_t last) {
-      scan_slice(indices + row * n, {0, rows, first, last - first}, n, Unchecked::marker(), place);
+      scan_slice(indices.from(row), {0, rows, first, last - first}, n, Unchecked::marker(), place);
     });
     parallel_for(size, grain, [&](int64_t first, int64_t last) {
       visit_integer_type(perm.type, [&]<typename Out>(Out) {
@@ -51,7 +51,7 @@ void invert_rows(const IndexRows& perm, const Index* indices, int64_t begin, int
 }
 
 template <typename Index>
-void invert_packed(const IndexRows& perm, const Index* indices, void* out) {
+void invert_packed(const IndexRows& perm, PackedRows<Index> indices, void* out) {
   const auto invert =
       perm.count <= kLongestNarrowRow ? invert_rows<uint32_t, Index> : invert_rows<uint64_t, Index>;
   if (perm.rows == 1) return invert(perm, indices, 0, 1, /*share_rows=*/true, out);
@@ -64,14 +64,14 @@ void invert_packed(const IndexRows& perm, const Index* indices, void* out) {
 
 void invert(const IndexRows& perm, void* out) {
   if (perm.rows == 0 || perm.count == 0) return;
-  const auto run = [&](auto* indices) { invert_packed(perm, indices, out); };
+  const auto run = [&](auto indices) { invert_packed(perm, indices, out); };
   if (visit_packed_rows(perm, perm.count, run)) return;
   const Scratch<uint64_t> packed(perm.rows * perm.count);
   parallel_for(perm.rows, ceil_div(8192, perm.count), [&](int64_t begin, int64_t end) {
     read_rows(perm, {begin, end - begin, 0, perm.count}, perm.count,
               packed.data() + begin * perm.count);
   });
-  run(packed.data());
+  run(PackedRows<uint64_t>{packed.data(), perm.count});
 }
 
 }  // namespace batchops::cpu

@@ -30,8 +30,9 @@ class LineLayout {
 
   // Copies entries [first, first + count).
   void copy(Lines lines, int64_t first, int64_t count) const {
-    entries_.for_each_run(first, count, [&](int64_t, Offsets start, Axis run) {
-      copy_tile({lines.dst + start.dst, lines.src + start.src, lines.axis, run, cell_});
+    for_each_tile(lines, first, count, 0, [&](Tile tile, Offsets start, int64_t, int64_t) {
+      tile.dst += start.dst, tile.src += start.src;
+      copy_tile(tile);
     });
   }
 
@@ -39,18 +40,40 @@ class LineLayout {
   template <typename Index>
   void permute(Lines lines, int64_t first, int64_t count, TileIndices<Index> indices,
                bool scatter) const {
-    int64_t Axis::* const indexed_side = scatter ? &Axis::dst : &Axis::src;
-    const bool evenly_spaced = entries_.is_evenly_spaced(indexed_side);
-    entries_.for_each_run(first, count, [&](int64_t done, Offsets start, Axis run) {
-      const Tile tile{lines.dst + (scatter ? 0 : start.dst), lines.src + (scatter ? start.src : 0),
-                      lines.axis, run, cell_};
-      const TileIndices<Index> part{indices.data + done, indices.line_step, indices.n};
+    int64_t Axis::* const indexed = scatter ? &Axis::dst : &Axis::src;
+    const bool evenly_spaced = entries_.is_evenly_spaced(indexed);
+    const auto move = [&](Tile tile, Offsets start, int64_t first_index, int64_t index_step) {
+      scatter ? void(tile.src += start.src) : void(tile.dst += start.dst);
+      const TileIndices<Index> part{indices.data + first_index, index_step, indices.n};
       if (!evenly_spaced) return permute_by_offsets(tile, part, scatter);
       scatter ? scatter_tile(tile, part) : gather_tile(tile, part);
-    });
+    };
+    for_each_tile(lines, first, count, indices.line_step, move, indexed);
   }
 
  private:
+  // Calls visit(tile, its first entry's offsets, its first index, the step between its lines'
+  // indices). A line of many short runs is one tile, with the runs as its lines.
+  template <typename Visit>
+  void for_each_tile(Lines lines, int64_t first, int64_t count, int64_t index_step,
+                     const Visit& visit, int64_t Axis::* indexed = nullptr) const {
+    entries_.for_each_block(first, count, [&](int64_t done, Offsets start, Axis runs, Axis run) {
+      if (runs.size <= lines.axis.size) {
+        for (int64_t i = 0; i < runs.size; ++i) {
+          visit({lines.dst, lines.src, lines.axis, run, cell_},
+                {start.dst + i * runs.dst, start.src + i * runs.src}, done + i * run.size,
+                index_step);
+        }
+        return;
+      }
+      if (indexed) runs.*indexed = 0;
+      for (int64_t i = 0; i < lines.axis.size; ++i) {
+        visit({lines.dst + i * lines.axis.dst, lines.src + i * lines.axis.src, runs, run, cell_},
+              start, done + i * index_step, run.size);
+      }
+    });
+  }
+
   // Where several dims are permuted as one but no single stride steps through them, each index is
   // first turned into a byte offset.
   template <typename Index>

@@ -17,7 +17,7 @@ int64_t indexed_line_bytes(const PermutePlan& plan, bool scatter) {
 }
 
 template <typename Seen, typename Word, bool Scatter, typename Index>
-void move_words(const PermutePlan& plan, const IndexRows& perm, const Index* indices) {
+void move_words(const PermutePlan& plan, const IndexRows& perm, PackedRows<Index> indices) {
   const Axis lines = plan.groups.innermost(), entries = plan.entries.innermost();
   const int64_t line_bytes = indexed_line_bytes(plan, Scatter);
   constexpr auto kIndexed = Scatter ? &Axis::dst : &Axis::src;
@@ -56,7 +56,7 @@ bool suits(const PermutePlan& plan, bool scatter, bool check) {
 
 bool permute_by_own_rows(const PermutePlan& plan, const IndexRows& perm, bool scatter, bool check) {
   if (!suits(plan, scatter, check)) return false;
-  return visit_packed_rows(perm, plan.n, [&](auto* indices) {
+  return visit_packed_rows(perm, plan.n, [&](auto indices) {
     const bool check_on_the_way =
         check && SeenFlags::suits(plan.n, plan.k, perm.rows) &&
         !(scatter && indexed_line_bytes(plan, scatter) > kLongestMarkedScatter);

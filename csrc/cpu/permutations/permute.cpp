@@ -12,6 +12,12 @@ namespace batchops::cpu {
 namespace {
 
 template <typename Index>
+void invert_row(const Index* row, int64_t n, Index* inverse) {
+  std::fill_n(inverse, n, 0);  // unchecked indices may leave gaps
+  for (int64_t i = 0; i < n; ++i) inverse[row[i]] = i;
+}
+
+template <typename Index>
 class Permuter {
  public:
   using Fill = std::function<void(RowSlice, Index*)>;
@@ -136,10 +142,7 @@ class Permuter {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t line = task / slices, slice = task % slices;
       fill_({line / plan_.repeats.size(), 1, 0, n}, (scatter_ ? stored : order).data());
-      if (scatter_) {
-        std::fill_n(order.data(), n, 0);  // unchecked indices may leave gaps
-        for (int64_t i = 0; i < n; ++i) order[stored[i]] = i;
-      }
+      if (scatter_) invert_row(stored.data(), n, order.data());
       follow_cycles(line_number(line).dst + slice_start(slice), plan_.entries.innermost().dst,
                     slice_start(slice + 1) - slice_start(slice), order.data(), n, spare.data());
     }
@@ -177,6 +180,17 @@ void run(const PermutePlan& plan, const Fill& fill, bool scatter) {
   if (rest > 0) run_part(in_bands(plan, columns - rest, 1, rest));
 }
 
+void gather_by_inverse(const PermutePlan& plan, const IndexRows& perm) {
+  const int64_t n = plan.n;
+  const Scratch<uint32_t> stored(n), inverse(n);
+  read_rows(perm, {0, 1, 0, n}, n - 1, stored.data());
+  invert_row(stored.data(), n, inverse.data());
+  run(
+      plan,
+      [&](RowSlice slice, auto* out) { std::copy_n(&inverse[slice.first], slice.count, out); },
+      false);
+}
+
 }  // namespace
 
 void shuffle(const PermutePlan& plan, const Stream& stream) {
@@ -186,6 +200,7 @@ void shuffle(const PermutePlan& plan, const Stream& stream) {
 void permute(const PermutePlan& plan, const IndexRows& perm, bool inverse, bool check) {
   if (permute_by_own_rows(plan, perm, inverse, check)) return;
   if (check) check_permutations(perm, plan.n);
+  if (inverse && suits_inverting(plan)) return gather_by_inverse(plan, perm);
   run(plan, [&](RowSlice slice, auto* out) { read_rows(perm, slice, plan.n - 1, out); }, inverse);
 }
 

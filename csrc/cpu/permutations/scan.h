@@ -15,16 +15,26 @@ constexpr int64_t kShortestScannedRow = 6;
 // Threads that scatter to one line fight over it, unless it is too large for their caches anyway.
 constexpr int64_t kShortestSharedScatter = 8 << 20;
 
-// Calls `visit` with a pointer to the indices if they can be scanned as they lie, and returns
-// whether they can.
+template <typename Index>
+struct PackedRows {
+  const Index* data;
+  int64_t step;
+
+  PackedRows from(int64_t row) const { return {data + row * step, step}; }
+};
+
+// Calls `visit` with the rows if they can be scanned as they lie, and returns whether they can.
 template <typename Visit>
 bool visit_packed_rows(const IndexRows& perm, int64_t n, const Visit& visit) {
   const int64_t bytes = visit_integer_type(perm.type, [](auto zero) { return sizeof(zero); });
-  const bool is_packed = perm.entries.depth() <= 1 && perm.entries.innermost().src == bytes &&
-                         reinterpret_cast<intptr_t>(perm.data) % bytes == 0;
-  if (!is_packed) return false;
+  const int64_t depth = perm.entries.depth();
+  const Axis run = perm.entries.innermost();
+  const bool has_one_step = depth <= 1 || (depth == 2 && run.size == perm.count);
+  if (!has_one_step || run.src != bytes || reinterpret_cast<intptr_t>(perm.data) % bytes != 0)
+    return false;
   const auto as = [&]<typename Index>(Index) {
-    visit(reinterpret_cast<const Index*>(perm.data));
+    visit(PackedRows<Index>{reinterpret_cast<const Index*>(perm.data),
+                            perm.entries.offsets(perm.count).src / bytes});
     return true;
   };
   // Read as unsigned, a negative index is out of range.
@@ -37,10 +47,11 @@ bool visit_packed_rows(const IndexRows& perm, int64_t n, const Visit& visit) {
 // Stops at an index that is out of range, which leaves the set short. Its own function, so that
 // everything stays in registers.
 template <typename Index, typename Mark, typename Uses>
-__attribute__((noinline)) void scan_slice(const Index* indices, const RowSlice slice,
+__attribute__((noinline)) void scan_slice(const PackedRows<Index> rows, const RowSlice slice,
                                           const uint64_t n, Mark mark, const Uses use_for_row) {
   const int64_t end = slice.first + slice.count;
-  for (int64_t row = 0; row < slice.rows; ++row, indices += end, mark.next_row()) {
+  for (int64_t row = 0; row < slice.rows; ++row, mark.next_row()) {
+    const Index* const indices = rows.from(row).data;
     const auto use = use_for_row(slice.first_row + row);
     const auto step = [&](int64_t i) __attribute__((always_inline)) {
       const uint64_t index = indices[i];
@@ -65,7 +76,7 @@ __attribute__((noinline)) void scan_slice(const Index* indices, const RowSlice s
 template <typename Seen, typename Index, typename Uses>
 struct Scan {
   const IndexRows& perm;
-  const Index* indices;
+  PackedRows<Index> indices;
   int64_t n;
   Uses use_for_row;
 
@@ -75,7 +86,9 @@ struct Scan {
       constexpr int64_t kMostParts = 8;  // each has a set of its own
       const int64_t threads = thread_count();
       const int64_t parts = std::min({threads, kMostParts, perm.count / (2 * kIndicesPerThread)});
-      if (may_share_rows && parts > 1 && perm.rows % threads != 0 && perm.rows < 2 * parts)
+      const bool repays_merging = std::is_same_v<Seen, Unchecked> || n / 32 <= perm.count;
+      if (may_share_rows && repays_merging && parts > 1 && perm.rows % threads != 0 &&
+          perm.rows < 2 * parts)
         return share_each_row(parts);
     }
     parallel_for(perm.rows, ceil_div(kIndicesPerThread, perm.count + 4),
@@ -94,7 +107,7 @@ struct Scan {
     Seen seen(n, count, end - begin);
     for (int64_t first = begin; first < end; first += seen.rows()) {
       const int64_t last = std::min(first + seen.rows(), end);
-      scan_slice(indices + first * count, {first, last - first, 0, count}, n, seen.marker(),
+      scan_slice(indices.from(first), {first, last - first, 0, count}, n, seen.marker(),
                  use_for_row);
       require_distinct(seen, first, last);
     }
@@ -107,7 +120,7 @@ struct Scan {
       parallel_for(parts, 1, [&](int64_t part, int64_t end) {
         for (; part < end; ++part) {
           const int64_t first = count * part / parts, last = count * (part + 1) / parts;
-          scan_slice(indices + row * count, {row, 1, first, last - first}, n,
+          scan_slice(indices.from(row), {row, 1, first, last - first}, n,
                      seen[part].emplace(n, count, 1).marker(), use_for_row);
         }
       });
@@ -118,7 +131,7 @@ struct Scan {
 };
 
 template <typename Seen, typename Index, typename Uses>
-void scan_rows(const IndexRows& perm, const Index* indices, int64_t n, bool may_share_rows,
+void scan_rows(const IndexRows& perm, PackedRows<Index> indices, int64_t n, bool may_share_rows,
                Uses use_for_row) {
   Scan<Seen, Index, Uses>{perm, indices, n, use_for_row}.run(may_share_rows);
 }

@@ -103,13 +103,21 @@ int64_t columns_per_band(const PermutePlan& plan) {
                   columns.size);
 }
 
+bool suits_inverting(const PermutePlan& plan) {
+  return !plan.is_empty && plan.groups.size() == 1 && plan.repeats.size() >= 16 &&
+         plan.k == plan.n && plan.n <= kLongestNarrowRow;
+}
+
 Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads) {
   const int64_t cell_bytes = plan.cell.bytes(), line_bytes = plan.n * cell_bytes;
   const int64_t repeats = plan.repeats.size(), lines = plan.groups.size() * repeats;
   const int64_t cell_work = ceil_div(cell_bytes, kBytesPerWork);
   const bool is_band =
       plan.cell.pieces.size > 1 && plan.cell.pieces.src > plan.entries.innermost().src;
-  const bool staged = plan.in_place || is_band;
+  // Finding an entry of an uneven line takes divisions, which cost more than packing the line.
+  const bool is_uneven =
+      !scatter && 8 * plan.k >= plan.n && !plan.entries.is_evenly_spaced(&Axis::src);
+  const bool staged = plan.in_place || is_band || is_uneven;
   Schedule schedule{};
   schedule.entry_grain = ceil_div(kWorkPerThread, cell_work);
   schedule.line_grain = ceil_div(kWorkPerThread, plan.k * cell_work + 4);

@@ -37,6 +37,9 @@ struct Schedule {
 // columns is first transposed into the stage. Returns its width, or 0 for any other layout.
 int64_t columns_per_band(const PermutePlan& plan);
 
+// Gathers have the faster kernels, so one permutation that scatters many lines is inverted first.
+bool suits_inverting(const PermutePlan& plan);
+
 Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads);
 
 }  // namespace batchops::cpu

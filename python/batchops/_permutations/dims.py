@@ -1,7 +1,7 @@
 """The `dim` and `per` arguments."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -39,13 +39,6 @@ def length_along(x: Tensor, dims: Sequence[int]) -> int:
     return math.prod([x.shape[dim] for dim in dims])
 
 
-def merge_dims_to_keep(
-    k: int, x: Tensor, dims: list[int], per: list[int]
-) -> tuple[Tensor, list[int], list[int]]:
-    """Part of several dims has no shape of its own, so they become one, where the first stood."""
-    if len(dims) < 2 or k == length_along(x, dims) or len({*dims, *per}) < len(dims) + len(per):
-        return x, dims, per
-    first = min(dims)
-    rest = [each for each in range(x.ndim) if each not in dims]
-    merged = x.permute(*rest[:first], *dims, *rest[first:]).flatten(first, first + len(dims) - 1)
-    return merged, [first], [rest.index(each) + (each > first) for each in per]
+def after_merging(dims: list[int], others: Iterable[int]) -> list[int]:
+    """Where `others` stand once `dims` have become one, where the first of them stood."""
+    return [each - sum(min(dims) < dim < each for dim in dims) for each in others]

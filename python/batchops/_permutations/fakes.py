@@ -20,6 +20,10 @@ def _resized(x: Tensor, dim: list[int], length: int) -> Tensor:
     shape = list(x.shape)
     if len(dim) == 1:
         shape[dim[0]] = length
+    elif length != length_along(x, dim):
+        first, *others = sorted(each % x.ndim for each in dim)
+        shape[first] = length
+        return x.new_empty([size for each, size in enumerate(shape) if each not in others])
     if x.ndim in (4, 5) and x.shape[1] > 1 and x.stride(1) == 1 and x.stride(-1) > 1:
         layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
         return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)

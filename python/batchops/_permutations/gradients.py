@@ -19,6 +19,7 @@ from batchops._op_rules import (
     is_transformed,
     register_differentiable,
 )
+from batchops._permutations.dims import after_merging
 
 _shuffle, _apply = ops.shuffle.default, ops.apply_permutation.default
 
@@ -63,16 +64,25 @@ class _Call:
     source_shape: torch.Size
 
     def transposed(self, grad: Tensor, order: Tensor) -> Tensor:
-        n = math.prod(self.source_shape[each] for each in self.options[0])
+        rank = len(self.source_shape)
+        dim, per = ([each % rank for each in dims] for dims in self.options[:2])
+        sizes = [self.source_shape[each] for each in dim]
+        n, is_merged = math.prod(sizes), grad.ndim < rank
         if self.op is _apply:
-            dim, per, inverse, _ = self.options
-            return apply_permutation(grad, order, dim, per, not inverse, None if inverse else n)
-        dim, per, k, inverse = self.options
-        if k is None or len(dim) > 1:
-            return shuffle(grad, order, dim, per, None, not inverse)
-        batch = [grad.shape[each] for each in per]
-        kept = ops.randperm_batched(order, batch, n, k, None, None, 0, False, inverse)
-        return apply_permutation(grad, kept, dim, per, True, n)
+            if self.options[2]:
+                return apply_permutation(grad, order, dim, per)
+            kept = order
+        else:
+            k, inverse = self.options[2:]
+            if k is None or (len(dim) > 1 and not is_merged):
+                return shuffle(grad, order, dim, per, None, not inverse)
+            batch = [self.source_shape[each] for each in per]
+            kept = ops.randperm_batched(order, batch, n, k, None, None, 0, False, inverse)
+        if not is_merged:
+            return apply_permutation(grad, kept, dim, per, True, n)
+        first = min(dim)
+        spread = apply_permutation(grad, kept, [first], after_merging(dim, per), True, n)
+        return spread.unflatten(first, sizes).movedim([*range(first, first + len(dim))], dim)
 
 
 class _Permute(torch.autograd.Function):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from batchops._arguments import TensorLike, as_indices
+from batchops._arguments import TensorLike, as_perm
 from batchops._native import ops
 from batchops._op_rules import pass_through
 
@@ -12,10 +12,7 @@ _invert = ops.invert_permutation.default
 
 def invert_permutation(perm: TensorLike) -> Tensor:
     """The inverse of each permutation along the last dim: `result[..., perm[..., i]] == i`."""
-    perm = as_indices(perm, "perm")
-    if perm.ndim == 0:
-        raise ValueError("perm must have at least one dim")
-    inverse: Tensor = _invert(perm)
+    inverse: Tensor = _invert(as_perm(perm))
     return inverse
 
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from batchops._arguments import (
     Ints,
     TensorLike,
-    as_indices,
+    as_perm,
     as_tensor,
     as_writable_tensor,
     is_sequence,
 )
 from batchops._permutations import gradients, in_place
-from batchops._permutations.dims import merge_dims_to_keep, read_dims
+from batchops._permutations.dims import read_dims
 
 Per = Ints | Literal["all"] | None
 Written = TypeVar("Written", bound=TensorLike | Sequence[TensorLike])
@@ -34,8 +34,8 @@ def apply_permutation(
         inverse: Compute `result[perm[i]] = x[i]` instead.
     """
     x = as_tensor(x, "x")
-    perm = as_indices(perm, "perm", x.device)
-    x, dims, pers = _read_source(x, perm, dim, per)
+    perm = as_perm(perm, x.device)
+    dims, pers = read_dims(x, dim, per, perm)
     return gradients.apply_permutation(x, perm, dims, pers, inverse)
 
 
@@ -60,10 +60,10 @@ def permute_copy_(
     unspecified if it is not, but no memory outside the tensors is touched.
     """
     pairs = _read_pairs(dst, src, dim)
-    perm = as_indices(perm, "perm", pairs[0][0].device if pairs else None)
+    perm = as_perm(perm, pairs[0][0].device if pairs else None)
     targets, sources, dims, pers, dim_counts = [], [], [], [], []
     for target, source, each_dim in pairs:
-        source, own_dims, own_pers = _read_source(source, perm, each_dim, per)
+        own_dims, own_pers = read_dims(source, each_dim, per, perm)
         targets.append(target)
         sources.append(source)
         dims += own_dims
@@ -71,14 +71,6 @@ def permute_copy_(
         dim_counts.append(len(own_dims))
     in_place.permute_copy_(targets, sources, perm, dims, pers, dim_counts, inverse, check)
     return dst
-
-
-def _read_source(
-    x: Tensor, perm: Tensor, dim: Any, per: Per
-) -> tuple[Tensor, list[int], list[int]]:
-    if perm.ndim == 0:
-        raise ValueError("perm must have at least one dim")
-    return merge_dims_to_keep(perm.shape[-1], x, *read_dims(x, dim, per, perm))
 
 
 def _read_pairs(dst: Any, src: Any, dim: Any) -> list[tuple[Tensor, Tensor, Any]]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from batchops._arguments import Ints, TensorLike, as_int, as_tensor, as_writable_tensor
 from batchops._permutations import gradients, in_place
-from batchops._permutations.dims import merge_dims_to_keep, read_dims
+from batchops._permutations.dims import read_dims
 from batchops._random import draw_key
 
 Written = TypeVar("Written", bound=TensorLike)
@@ -37,9 +37,7 @@ def shuffle(
     """
     x = as_tensor(x, "x")
     dims, pers = read_dims(x, dim, per)
-    if k is not None:
-        k = as_int(k, "k")
-        x, dims, pers = merge_dims_to_keep(k, x, dims, pers)
+    k = None if k is None else as_int(k, "k")
     key = draw_key(generator, seed, x.device)
     return gradients.shuffle(x, key, dims, pers, k, inverse)
 
