@@ -13,6 +13,7 @@ from torch import nn
 import batchops
 import derivative_peers as peers
 from batchops._derivatives.arguments import make_request
+from batchops._derivatives.encoding import encode
 from batchops._derivatives.reading import Reading
 from workload import COMPILED, EAGER, LOOP, OP, Workload, compiled, lazily
 
@@ -136,8 +137,9 @@ class Derivative(Workload):
         of_parameters, inputs = self.function == "parameter_jacobian", (self.x,)
         want = ("value",) if of_parameters else self.want
         request = make_request(want, None, None, inputs, self.widths[-1])
-        prepared, tensors = Reading(self.model, inputs).fuse(request)
-        arguments = prepared.text, list(inputs), list(tensors)
+        reading = Reading(self.model, inputs)
+        tensors = reading.traced.replay(reading.tensors)
+        arguments = encode(reading.traced.program, request), list(inputs), tensors
         if of_parameters:
             chosen = list(range(len(tensors)))
             return functools.partial(torch.ops.batchops.parameter_jacobian, *arguments, chosen)
@@ -168,8 +170,7 @@ class Derivative(Workload):
         return found
 
     def contenders(self):
-        interfaces = (EAGER, COMPILED) if self.layer_norm else (EAGER, OP, COMPILED)
-        ours = {name: lazily(self.through, name) for name in interfaces}
+        ours = {name: lazily(self.through, name) for name in (EAGER, OP, COMPILED)}
         return ours | {name: lazily(build, self) for name, build in self._peers().items()}
 
     @functools.cached_property

@@ -22,9 +22,10 @@ enum class Function : int {
   kElu,
   kExp,
   kAffine,
+  kRsqrt,
 };
 
-BATCHOPS_CONSTANT int kFunctionCount = int(Function::kAffine) + 1;
+BATCHOPS_CONSTANT int kFunctionCount = int(Function::kRsqrt) + 1;
 
 BATCHOPS_INLINE bool is_piecewise_linear(Function function) {
   return function == Function::kRelu || function == Function::kLeakyRelu ||
@@ -139,6 +140,11 @@ struct Activations {
     return Jet<V>{y, y, y, y};
   }
 
+  static BATCHOPS_INLINE Jet<V> rsqrt(V x) {
+    const V y = T(1) / M::sqrt(x), inverse = y * y, slope = T(-0.5) * y * inverse;
+    return Jet<V>{y, slope, T(-1.5) * slope * inverse, T(3.75) * slope * inverse * inverse};
+  }
+
   static BATCHOPS_INLINE Jet<V> evaluate(Function function, V x, T a, T b) {
     switch (function) {
       case Function::kTanh:
@@ -165,6 +171,8 @@ struct Activations {
         return elu(x, a, b);
       case Function::kExp:
         return exp(x);
+      case Function::kRsqrt:
+        return rsqrt(x);
       case Function::kAffine:
         break;
     }

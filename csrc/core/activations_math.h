@@ -1,11 +1,11 @@
 // Branch-free elementary functions for the activations, on scalars or vectors of float or double.
 //
 // `M` is a struct from the back end that holds the few operations which each spells differently:
-//   Real, Value        the element type, and a scalar or vector of it
-//   abs, copy_sign     as in C
-//   round(x)           the nearest integer, for |x| < 2^20
-//   power_of_two(n)    2^n, for an integer n whose result is a normal number
-//   sin_cos(x)         a SinCos<Value>
+//   Real, Value            the element type, and a scalar or vector of it
+//   abs, copy_sign, sqrt   as in C
+//   round(x)               the nearest integer, for |x| < 2^20
+//   power_of_two(n)        2^n, for an integer n whose result is a normal number
+//   sin_cos(x)             a SinCos<Value>
 //
 // Out of their ranges, round and power_of_two may return anything: such results are discarded.
 // The polynomials are Chebyshev fits on the ranges stated. NaN passes through every function.

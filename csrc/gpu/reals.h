@@ -49,6 +49,7 @@ struct ScalarMath<double> {
   using Value = double;
   static BATCHOPS_INLINE double abs(double x) { return ::fabs(x); }
   static BATCHOPS_INLINE double copy_sign(double x, double sign) { return ::copysign(x, sign); }
+  static BATCHOPS_INLINE double sqrt(double x) { return ::sqrt(x); }
   static BATCHOPS_INLINE double round(double x) { return ::rint(x); }
   static BATCHOPS_INLINE double power_of_two(double n) {
     return same_bits<double>(same_bits<uint64_t>(n + (0x1.8p52 + 1023)) << 52);
@@ -66,6 +67,7 @@ struct ScalarMath<float> {
   static BATCHOPS_INLINE float copy_sign(float x, float sign) {
     return GPU_MATH(copysign)(x, sign);
   }
+  static BATCHOPS_INLINE float sqrt(float x) { return GPU_MATH(sqrt)(x); }
   static BATCHOPS_INLINE float round(float x) { return GPU_MATH(rint)(x); }
   // Adding 1.5 * 2^23 leaves the biased exponent in the low bits.
   static BATCHOPS_INLINE float power_of_two(float n) {

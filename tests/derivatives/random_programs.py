@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from batchops._derivatives.fused import prepare
-from batchops._derivatives.interpret import run_program
+from batchops._derivatives.interpret import run_steps
 from batchops._derivatives.program import (
     Activation,
     Add,
@@ -69,7 +69,7 @@ class Case:
         x = torch.cat(self.inputs, -1)
         x = x if x.requires_grad else x.requires_grad_()
         parts = x.split([part.shape[-1] for part in self.inputs], -1)
-        value = run_program(self.program, parts, self.parameters)[..., outputs]
+        value = run_steps(self.program, parts, self.parameters)[-1][..., outputs]
 
         def derive(tensor):
             columns = tensor.reshape(x[..., 0].numel(), -1).unbind(-1)
@@ -95,12 +95,18 @@ def gradients_of(results, tensors, *, create_graph=False):
     return torch.autograd.grad(loss, tensors, create_graph=create_graph, retain_graph=True)
 
 
+def made_positive(width, last):
+    return [Multiply(width, last, last), Activation(width, last + 1, Function.AFFINE, 1.0, 0.5)]
+
+
 def mlp(widths, batch, want, function=Function.TANH):
     """A float64 chain of linear layers, with every column chosen."""
     generator = torch.Generator().manual_seed(0)
     steps, parameters = [Input(widths[0], 0)], []
     for width in widths[1:]:
         depth = steps[-1].width
+        if parameters and function == Function.RSQRT:
+            steps += made_positive(depth, len(steps) - 1)
         if parameters:
             steps.append(Activation(depth, len(steps) - 1, function, *CONSTANTS.get(function, ())))
         steps.append(Linear(width, len(steps) - 1, len(parameters), len(parameters) + 1))
@@ -117,8 +123,8 @@ def random_case(seed):
     while True:
         case = draw_case(rng, generator)
         # Repeated products can grow until rounding swamps any comparison.
-        prefixes = (case.program[: end + 1] for end in range(len(case.program)))
-        if all(run_program(p, case.inputs, case.parameters).abs().max() < 30 for p in prefixes):
+        values = run_steps(case.program, case.inputs, case.parameters)
+        if all(value.abs().max() < 30 for value in values):
             return case
 
 
@@ -165,6 +171,8 @@ def draw_case(rng, generator):
             function = rng.choice(list(Function))
             if function == Function.EXP:
                 steps.append(Activation(width, last, Function.TANH))
+            elif function == Function.RSQRT:
+                steps += made_positive(width, last)
             steps.append(Activation(width, len(steps) - 1, function, *CONSTANTS.get(function, ())))
         elif kind == "columns":
             steps.append(columns([rng.randrange(len(steps)), last]))

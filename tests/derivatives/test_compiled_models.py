@@ -48,7 +48,8 @@ MODELS = {
     ),
     "weight norm": (True, lambda: nn.utils.weight_norm(nn.Linear(3, 2).double())),
     "parametrised": (True, lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 2).double())),
-    "layer norm": (False, lambda: around(lambda s, h: s.norm(h), norm=nn.LayerNorm(6))),
+    "layer norm": (True, lambda: around(lambda s, h: s.norm(h), norm=nn.LayerNorm(6))),
+    "unfused norm": (False, lambda: around(lambda s, h: s.norm(h.erf()), norm=nn.LayerNorm(6))),
     "index": (False, lambda: around(lambda s, h: h[:, s.order], order=torch.randperm(6))),
 }
 

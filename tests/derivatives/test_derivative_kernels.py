@@ -8,7 +8,7 @@ import torch
 from random_programs import CONSTANTS, QUANTITIES, Case, gradients_of, mlp, random_case
 
 from batchops._derivatives import interpret
-from batchops._derivatives.program import Activation, Function, Input, Request
+from batchops._derivatives.program import Activation, Function, Input, Linear, Multiply, Request
 
 # One count of CPU threads is enough here, where the references take most of the time.
 pytestmark = pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def test_parameter_jacobian(target, seed):
     if chosen:
         outputs = torch.tensor(case.request.outputs)
         one_sample = torch.func.jacrev(
-            lambda p, x: interpret.run_program(case.program, x, p)[outputs]
+            lambda p, x: interpret.run_steps(case.program, x, p)[-1][outputs]
         )
         by_func = torch.vmap(one_sample, (None, 0))(case.parameters, rows)
         batch = case.inputs[0].shape[:-1]
@@ -291,6 +291,8 @@ def activation_orders(function, points, method, constants=None):
 @pytest.mark.parametrize("function", Function)
 def test_activation_error_is_within_twice_autograds(target, function):
     points = torch.linspace(-9, 9, 501 if target.is_emulated else 20_001)
+    if function == Function.RSQRT:
+        points = (points + 9.5) ** 2
     exact = activation_orders(function, points.double(), Case.by_autograd)
     ours = activation_orders(function, points, target.fused)
     torchs = activation_orders(function, points, Case.by_autograd)
@@ -332,7 +334,7 @@ def test_exp_covers_the_whole_range(target, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("function", sorted(set(Function) - {Function.EXP}))
+@pytest.mark.parametrize("function", sorted(set(Function) - {Function.EXP, Function.RSQRT}))
 def test_saturation_is_finite_and_nan_passes(target, function, dtype):
     target.require(dtype)
     sizes = torch.tensor([20, 50, 89, 200, 800, 1e4, 1e13, 1e20, 1e38], dtype=dtype)
@@ -361,6 +363,25 @@ def test_kinks_follow_autograd(target, function, constants, kink):
     expected = activation_orders(function, points, Case.by_autograd, constants)
     for method in target.fused, plain:
         torch.testing.assert_close(activation_orders(function, points, method, constants), expected)
+
+
+@pytest.mark.parametrize("batch", [3, 21, 150])
+@pytest.mark.parametrize("width", [1, 37])
+def test_idle_lanes_add_nothing_where_a_model_is_singular_at_zero(target, width, batch):
+    program = (
+        Input(3, 0),
+        Multiply(3, 0, 0),
+        Linear(width, 1, 0),
+        Activation(width, 2, Function.RSQRT),
+        Linear(30, 3, 1),
+    )
+    generator = torch.Generator().manual_seed(0)
+    x, *weights = (
+        torch.rand(each, generator=generator) + 0.5
+        for each in [(batch, 3), (width, 3), (30, width)]
+    )
+    case = Case(program, Request(("jacobian",), (0, 1, 2), tuple(range(30))), [x], weights)
+    assert_matches_autograd(target.shorten(case.to(torch.float64)), target)
 
 
 @pytest.mark.parametrize("batch", [3, 50])

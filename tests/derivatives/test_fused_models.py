@@ -106,6 +106,8 @@ MIDDLES = {
     "numpy": lambda s, h: h * torch.from_numpy(s.array) + torch.Tensor(s.array).double(),
     "new module": lambda s, h: nn.Softplus(2)(nn.Flatten()(h)),
     "batch norm in eval mode": lambda s, h: s.norm(h),
+    "rms norm": lambda s, h: F.rms_norm(h, (6,), s.vector) + F.rms_norm(h, [6], eps=0.1),
+    "norm by hand": lambda s, h: h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6),
     "in place": in_place,
     "fill zeros": fill_zeros,
     "fill a new tensor": fill_blank,
@@ -160,6 +162,33 @@ def test_ways_of_writing_a_layer(name):
 @pytest.mark.parametrize("index", range(len(ACTIVATIONS)))
 def test_activations(index):
     assert_fused(around(lambda s, h: s.act(2 * h), act=ACTIVATIONS[index]), points(7, 3))
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 3)])
+def test_layer_norm_over_some_dims(shape):
+    def by_hand(x):
+        h, dims = model.a(x).view(-1, 2, 3), tuple(range(-len(shape), 0))
+        h = (h - h.mean(dims, True)) / (h.var(dims, False, True) + 0.01).sqrt()
+        return model.b(torch.tanh(h * model.norm.weight + model.norm.bias).flatten(1))
+
+    model = around(lambda s, h: s.norm(h.view(-1, 2, 3)).flatten(1), norm=nn.LayerNorm(shape, 0.01))
+    for each in model.norm.parameters():
+        nn.init.normal_(each)
+    assert_fused(model, points(20, 3), reference=by_hand)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_rms_norm_has_torchs_default_eps(dtype):
+    model, x = nn.RMSNorm(4, dtype=dtype), (1e-4 * points(5, 4)).to(dtype)
+    assert batchops.explain(model, x).fused
+    torch.testing.assert_close(batchops.value_and_jacobian(model, x)[0], model(x))
+
+
+def test_layer_norm_of_the_wrong_shape_or_over_the_batch_is_refused():
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        batchops.jacobian(nn.LayerNorm(1, elementwise_affine=False), points(5, 4))
+    with pytest.raises(ValueError, match="mixes the samples"):
+        batchops.jacobian(nn.LayerNorm((5, 4)).double(), points(5, 4))
 
 
 class RandomNet(nn.Module):

@@ -99,10 +99,10 @@ def test_other_models_are_right_and_explain_says_why(cause):
 
 
 def test_explain_prints_the_modules_of_an_unfused_model(capsys):
-    batchops.explain(nn.Sequential(chain(3, 4), nn.LayerNorm(4).double()), points(5, 3))
+    batchops.explain(nn.Sequential(chain(3, 4), nn.Softmax(1)), points(5, 3))
     path, *layers = capsys.readouterr().out.splitlines()
-    assert path.startswith("through torch.func, because layer_norm in LayerNorm '1'")
-    assert [line.split("(")[0] for line in layers] == ["  0.0: Linear", "  1: LayerNorm"]
+    assert path.startswith("through torch.func, because softmax in Softmax '1'")
+    assert [line.split("(")[0] for line in layers] == ["  0.0: Linear", "  1: Softmax"]
 
 
 def test_model_too_long_for_the_kernels():
@@ -116,22 +116,30 @@ def test_model_too_long_for_the_kernels():
     assert_close(batchops.jacobian(model, x), by_autograd(model, x)[1])
 
 
+def test_a_number_taken_from_the_batch_is_a_constant_of_that_call():
+    model = around(lambda s, h: h / h.max().item())
+    for x in points(5, 3), 3 * points(5, 3):
+        scale = model.a(x).max().item()
+        assert_matches(model, x, reference=lambda x, k=scale: model.b((model.a(x) / k).tanh()))
+
+
 def test_constant_model_has_zero_derivatives():
     model = Net(lambda s, x: s.gain.expand(len(x), 2), gain=nn.Parameter(points(2)))
     assert_close(batchops.hessian(model, points(4, 3)), torch.zeros(4, 2, 3, 3).double())
     assert_close(batchops.parameter_jacobian(model, points(4, 3))["gain"][3], torch.eye(2).double())
 
 
-def test_layer_norm_is_right_to_third_order():
-    model = around(lambda s, h: s.norm(h), norm=nn.LayerNorm(6))
+@pytest.mark.parametrize("before", [torch.sin, torch.erf])
+def test_layer_norm_is_right_to_third_order(before):
+    model = around(lambda s, h: s.norm(before(h)), norm=nn.LayerNorm(6))
     nn.init.normal_(model.norm.weight)
 
     def by_hand(x):
-        h = model.a(x)
+        h = before(model.a(x))
         h = (h - h.mean(-1, True)) / (h.var(-1, False, True) + 1e-5).sqrt()
         return model.b(torch.tanh(h * model.norm.weight + model.norm.bias))
 
-    assert "LayerNorm 'norm'" in batchops.explain(model, points(4, 3)).reason
+    assert batchops.explain(model, points(4, 3)).fused == (before is torch.sin)
     x = points(4, 3)
     assert_matches(model, x, reference=by_hand)
     expected = by_autograd(by_hand, x)[1]

@@ -49,7 +49,7 @@ def test_force_field_without_create_graph():
     assert_matches(step, points(4, 3), parameters=weights, reference=lambda x: step(x, True))
 
 
-@pytest.mark.parametrize("middle", [torch.sin, torch.erf, lambda h: F.layer_norm(h, (6,))])
+@pytest.mark.parametrize("middle", [torch.sin, torch.erf, lambda h: F.layer_norm(h.erf(), (6,))])
 def test_tensors_made_under_inference_mode(middle):
     def make():
         torch.manual_seed(0)

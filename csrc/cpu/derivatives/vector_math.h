@@ -21,6 +21,11 @@ struct VectorMath {
     return Value((Bits(size) & ~kSign) | (Bits(sign) & kSign));
   }
 
+  static BATCHOPS_INLINE Value sqrt(Value x) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) x[lane] = std::sqrt(x[lane]);
+    return x;
+  }
+
   static BATCHOPS_INLINE Value round(Value x) { return (x + kRounder) - kRounder; }
 
   static BATCHOPS_INLINE Value power_of_two(Value n) {

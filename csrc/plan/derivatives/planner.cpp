@@ -115,8 +115,20 @@ class Model {
       default:
         std::vector<Piece> pieces = step.pieces;
         for (Piece& piece : pieces) piece.source = nodes[piece.source];
+        if (const int one = repeated_feature(stage, pieces); one != kNone) {
+          return graph.product(stage, width, {kOnes}, one);
+        }
         return graph.gather(stage, width, pieces);
     }
+  }
+
+  // The one feature that many pieces broadcast, as in a normalisation, or else kNone.
+  int repeated_feature(int stage, const std::vector<Piece>& pieces) {
+    const auto repeats = [&](Piece piece) {
+      return piece.source == pieces[0].source && piece.from == pieces[0].from && piece.length == 1;
+    };
+    if (pieces.size() < 4 || !std::ranges::all_of(pieces, repeats)) return kNone;
+    return graph.gather(stage, 1, {pieces[0]});
   }
 
   Place first(Place of, int column) { return {forward_->first(of.slot, column), of.feature}; }

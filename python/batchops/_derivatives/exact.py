@@ -32,6 +32,8 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
+    if input.shape[-len(normalized_shape) :] != tuple(normalized_shape):
+        return torch.layer_norm(input, normalized_shape, weight, bias, eps)  # for its error
     return _normalise(input, tuple(range(-len(normalized_shape), 0)), weight, bias, eps)
 
 

@@ -39,6 +39,7 @@ _ACTIVATIONS: dict[Function, Callable[[Tensor, float, float], Tensor]] = {
     Function.ELU: lambda x, a, b: b * functional.elu(x, a),
     Function.EXP: lambda x, a, b: x.exp(),
     Function.AFFINE: lambda x, a, b: a * x + b,
+    Function.RSQRT: lambda x, a, b: x.rsqrt(),
 }
 
 
@@ -78,6 +79,8 @@ def _slope_and_curvature(step: Activation, x: Tensor, y: Tensor) -> tuple[Tensor
         return tail.masked_fill(x > 0, b), tail.masked_fill(x >= 0, 0)
     if function == Function.EXP:
         return y, y
+    if function == Function.RSQRT:
+        return -0.5 * y**3, 0.75 * y**5
     slope = torch.full_like(x, 0 if function == Function.RELU else a)
     if function == Function.RELU:
         slope = torch.where(x <= 0, slope, 1)
@@ -101,9 +104,10 @@ def _basis(columns: Sequence[int], width: int, like: Tensor) -> Tensor:
     return (_choose(positions, columns)[:, None] == positions).to(like.dtype)
 
 
-def _values(
+def run_steps(
     program: Program, inputs: Sequence[Tensor], parameters: Sequence[Tensor]
 ) -> list[Tensor]:
+    """Each step's value, [*batch, width]. The last is the model's output."""
     values: list[Tensor] = []
     for step in program:
         if isinstance(step, Input):
@@ -125,11 +129,6 @@ def _values(
     return values
 
 
-def run_program(program: Program, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
-    """The model's output, [*batch, out]."""
-    return _values(program, inputs, parameters)[-1]
-
-
 def _jets(
     program: Program, request: Request, inputs: Sequence[Tensor], parameters: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -137,7 +136,7 @@ def _jets(
 
     The second derivatives are all pairs of `wrt`, only the diagonal, or none, as `want` needs.
     """
-    values = _values(program, inputs, parameters)
+    values = run_steps(program, inputs, parameters)
     count, batch = len(request.wrt), inputs[0].shape[:-1]
     mixed = "hessian" in request.want
     curved = mixed or "laplacian" in request.want or "hessian_diagonal" in request.want
@@ -209,7 +208,7 @@ def differentiate_parameters(
     chosen: Sequence[int],
 ) -> list[Tensor]:
     """Each sample's Jacobian in the chosen parameters, [*batch, out, *parameter.shape]."""
-    values = _values(program, inputs, parameters)
+    values = run_steps(program, inputs, parameters)
     lead = (*inputs[0].shape[:-1], len(outputs))
     jacobians = {index: inputs[0].new_zeros((*lead, *parameters[index].shape)) for index in chosen}
     adjoints = {len(program) - 1: _basis(outputs, program[-1].width, inputs[0]).expand(*lead, -1)}

@@ -27,6 +27,7 @@ class Function(enum.IntEnum):
     ELU = 10  # b * (x if x > 0 else a * expm1(x)), which covers SELU
     EXP = 11
     AFFINE = 12  # a * x + b
+    RSQRT = 13
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from batchops._derivatives.program import Function
@@ -16,9 +17,11 @@ from batchops._derivatives.rules_math import (
     activate,
     add,
     linear,
+    mean,
     multiply,
     negate,
     relu,
+    rsqrt,
     softplus,
     subtract,
     sum_,
@@ -58,6 +61,49 @@ def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1
 @elementwise("lerp")
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Symbol:
     return add(input, multiply(subtract(end, input), weight))
+
+
+def _normalised_dims(x: Symbol, shape: Sequence[int], *affine: Tensor | None) -> list[int]:
+    """Leaves to torch whatever torch would refuse."""
+    given = [each for each in affine if each is not None]
+    x.origin.described += [each for each in given if not isinstance(each, Symbol)]
+    if not 0 < len(shape) <= x.cells.ndim:
+        raise Unfusable("it works along the batch")
+    if any(
+        tuple(each) != tuple(shape) for each in (x.shape[-len(shape) :], *(t.shape for t in given))
+    ):
+        raise Unfusable("its shapes differ")
+    if any(each.dtype != x.dtype for each in given) and not x.origin.autocast:
+        raise Unfusable("it mixes dtypes")
+    return list(range(-len(shape), 0))
+
+
+@rule("rms_norm")
+def rms_norm(
+    input: Symbol,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Symbol:
+    dims = _normalised_dims(input, normalized_shape, weight)
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+    scaled = multiply(input, rsqrt(add(mean(multiply(input, input), dims, True), eps)))
+    return scaled if weight is None else multiply(scaled, weight)
+
+
+@rule("layer_norm")
+def layer_norm(
+    input: Symbol,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Symbol:
+    dims = _normalised_dims(input, normalized_shape, bias)
+    centred = subtract(input, mean(input, dims, True))
+    scaled = rms_norm(centred, normalized_shape, weight, eps)
+    return scaled if bias is None else add(scaled, bias)
 
 
 @rule("prod")
