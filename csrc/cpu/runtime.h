@@ -48,10 +48,11 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
 constexpr int64_t kCacheLineBytes = 64;
 
 // First touching a large fresh buffer in 4 KB pages can cost more than the kernel that fills it.
+// Below 32 MB glibc hands back memory that has been touched before, and there is nothing to gain.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
   constexpr int64_t kHugePageBytes = 2 << 20;
-  if (bytes < 2 * kHugePageBytes) return;
+  if (bytes < 16 * kHugePageBytes) return;
   const int64_t begin = reinterpret_cast<intptr_t>(data), first = round_up(begin, kHugePageBytes);
   const int64_t whole_pages = (begin + bytes - first) / kHugePageBytes;
   madvise(reinterpret_cast<void*>(first), whole_pages * kHugePageBytes, MADV_HUGEPAGE);
