@@ -184,9 +184,9 @@ def test_nothing_to_compute(target, batch, wrt, outputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("batch", [1, 300])
-def test_half_types_round_only_their_results(target, dtype, batch):
-    case = mlp((3, 40, 40, 3), (batch,), QUANTITIES).to(dtype).to(torch.float64)
+@pytest.mark.parametrize(("features", "batch"), [(3, 1), (3, 300), (1, 40), (2, 40), (6, 2)])
+def test_half_types_round_only_their_results(target, dtype, features, batch):
+    case = mlp((features, 40, 40, features), (batch,), QUANTITIES).to(dtype).to(torch.float64)
     assert_matches_autograd(target.shorten(case), target, [dtype])
 
 
@@ -200,6 +200,20 @@ def test_every_half_is_read_and_rounded_as_torch_does(target, dtype):
         expected = (x.float() * scale).to(dtype)
         flushed = 0 if target.device.type == "cpu" else torch.finfo(torch.float32).tiny * 2
         torch.testing.assert_close(found, expected, rtol=0, atol=flushed, equal_nan=True)
+
+
+def test_scratch_memory_from_an_earlier_call_leaves_no_trace(target):
+    if target.is_emulated:
+        pytest.skip("too much work for the emulator")
+    case = mlp((5, 300, 300, 1), (70,), ["hessian"]).to(torch.bfloat16).on(target.device)
+
+    def run(case):
+        results = case.fused()
+        return [*results, *gradients_of(results, case.tensors)]
+
+    expected = run(case)
+    run(case.map(lambda tensor: tensor * torch.nan))
+    torch.testing.assert_close(run(case), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(20))

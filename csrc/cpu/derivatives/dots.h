@@ -4,7 +4,7 @@
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
+#include <array>
 
 #include "cpu/derivatives/matmul.h"
 #include "cpu/derivatives/transpose.h"
@@ -19,6 +19,7 @@ inline double dot_cost(int64_t steps) { return 1.2 * steps + 5; }
 
 template <typename T, int Columns>
 struct DotBlock {
+  using Totals = std::array<T, kDotRows>;
   static constexpr int kColumns = Columns;
   Vec<T> sums[kDotRows][Columns] = {};
 
@@ -34,10 +35,10 @@ struct DotBlock {
   }
 
   // Column j's dot product with each row.
-  BATCHOPS_INLINE Vec<T, kDotRows> totals(int j) const {
+  BATCHOPS_INLINE Totals totals(int j) const {
     const Vec<T> pairs[] = {fold<1>(sums[0][j], sums[1][j]), fold<1>(sums[2][j], sums[3][j])};
     if constexpr (kLanes<T> == 2) {
-      return load<Vec<T, kDotRows>>(pairs);
+      return load<Totals>(pairs);
     } else {
       return add_halves<kLanes<T>>(fold<2>(pairs[0], pairs[1]));
     }
@@ -52,9 +53,9 @@ struct DotBlock {
   }
 
   template <int Lanes>
-  static BATCHOPS_INLINE Vec<T, kDotRows> add_halves(Vec<T, Lanes> whole) {
+  static BATCHOPS_INLINE Totals add_halves(Vec<T, Lanes> whole) {
     if constexpr (Lanes == kDotRows) {
-      return whole;
+      return load<Totals>(&whole);
     } else {
       Vec<T, Lanes / 2> halves[2];
       store(halves, whole);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/derivatives/feature_products.h"
+#include "cpu/derivatives/half_vectors.h"
 #include "cpu/derivatives/matmul.h"
 #include "cpu/derivatives/tile.h"
 #include "cpu/derivatives/transpose.h"
@@ -27,27 +28,31 @@ class FeatureLanes : public Tile<T> {
   FeatureLanes(const Plan& plan, const Batch<T>& batch, int64_t groups)
       : Tile<T>(plan, batch, groups, group_length) {}
 
-  void add_rows(size_t index, const T* rows) {
+  template <typename Stored>
+  void add_rows(size_t index, const Stored* rows) {
     const auto add = [](T* slot, V value, int count) {
       store_first(slot, load_first(slot, count) + value, count);
     };
     for_each_part(
         plan.loads[index], plan.load_parts[index], rows,
-        [](const T* row, T* slot) { *slot += *row; }, [](const T*) {},
-        [&](const T* row, T* slot, int count) { add(slot, load_first(row, count), count); },
-        [&](const T* corner, int64_t step, int height, int width, const auto& slot) {
+        [](const Stored* row, T* slot) { *slot += load_one(row); }, [](const Stored*) {},
+        [&](const Stored* row, T* slot, int count) { add(slot, load_first(row, count), count); },
+        [&](const Stored* corner, int64_t step, int height, int width, const auto& slot) {
           transpose<T>(
               height, width, [&](int i) { return load_first(corner + i * step, width); },
               [&](int i, V value) { add(slot(i), value, height); });
         });
   }
 
-  void write_rows(size_t index, T* rows) const {
+  template <typename Stored>
+  void write_rows(size_t index, Stored* rows) const {
     for_each_part(
         plan.stores[index], plan.store_parts[index], rows,
-        [](T* row, const T* slot) { *row = *slot; }, [](T* row) { *row = 0; },
-        [](T* row, const T* slot, int count) { store_first(row, load_first(slot, count), count); },
-        [](T* corner, int64_t step, int height, int width, const auto& slot) {
+        [](Stored* row, const T* slot) { store_one(row, *slot); }, [](Stored* row) { *row = {}; },
+        [](Stored* row, const T* slot, int count) {
+          store_first(row, load_first(slot, count), count);
+        },
+        [](Stored* corner, int64_t step, int height, int width, const auto& slot) {
           transpose<T>(
               width, height, [&](int i) { return load_first(slot(i), height); },
               [&](int i, V value) { store_first(corner + i * step, value, width); });
@@ -144,15 +149,18 @@ class FeatureLanes : public Tile<T> {
     const derivatives::Matrix& m = instruction.matrix;
     const Weights<T>& shape = this->batch.parameters[m.parameter];
     const int64_t sample_step = this->batch.own_matrices[m.parameter].columns;
-    Weights<T> all{this->own_matrices[m.parameter] + m.output * shape.rows * shape.columns,
-                   shape.rows, shape.columns, shape.columns, 1};
-    const Weights<T> w = this->block_of(all, instruction);
+    const Weights<T> w{nullptr, instruction.width, instruction.depth,
+                       m.transposed ? 1 : shape.columns, m.transposed ? shape.columns : 1};
+    const int64_t corner =
+        m.output * shape.rows * shape.columns + m.row * w.row_step + m.column * w.column_step;
     const int64_t step = group_length(w.rows), length = samples * step;
     for (const Pair& pair : items(plan.pairs, instruction)) {
       T* const to = slots[pair.left];
-      multiply_each<T>(
-          {w, m.transposed, samples, slots[pair.right], group_length(w.columns), to, step},
-          sample_step);
+      const FeatureProduct<T> product{
+          w, m.transposed, samples, slots[pair.right], group_length(w.columns), to, step};
+      std::visit(
+          [&](const auto* matrices) { multiply_each(product, matrices + corner, sample_step); },
+          this->own_matrices[m.parameter]);
       for (int64_t i = 0; i < length && pair.gain != kNone; ++i) to[i] *= slots[pair.gain][i];
     }
   }
@@ -213,13 +221,16 @@ class FeatureLanes : public Tile<T> {
             for (int i = 0; i < height; ++i) single(corner + i * step + j, slot + i);
           }
         } else {
-          for (int j = 0; j < width; j += L) {
-            const int count = lanes_from<T>(j, width);
-            T* starts[L];
-            for (int k = 0; k < count; ++k) starts[k] = at(places[j + k], sample);
+          constexpr int kStrip = 512;  // long enough for prefetchers to follow the rows
+          for (int first = 0; first < width; first += kStrip) {
+            const int count = std::min(kStrip, width - first);
+            T* starts[kStrip];
+            for (int j = 0; j < count; ++j) starts[j] = at(places[first + j], sample);
             for (int i = 0; i < height; i += L) {
-              square(corner + i * step + j, step, lanes_from<T>(i, height), count,
-                     [&](int k) { return starts[k] + i; });
+              for (int j = 0; j < count; j += L) {
+                square(corner + i * step + first + j, step, lanes_from<T>(i, height),
+                       lanes_from<T>(j, count), [&](int k) { return starts[j + k] + i; });
+              }
             }
           }
         }

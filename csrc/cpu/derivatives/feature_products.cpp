@@ -2,6 +2,7 @@
 #include "cpu/derivatives/feature_products.h"
 
 #include "cpu/derivatives/dots.h"
+#include "cpu/derivatives/half_vectors.h"
 #include "cpu/derivatives/tile.h"
 
 namespace batchops::cpu {
@@ -32,7 +33,9 @@ void pack(const Weights<T> w, int64_t row, T* to, int64_t step) {
   const T* const from = w.data + row * w.row_step;
   if (w.row_step == 1) {
     for (int64_t k = 0; k < w.columns; ++k) {
-      store(to + k * step, load_first(from + k * w.column_step, height));
+      const T* const column = from + k * w.column_step;
+      prefetch(column, kPanelColumns * kVectorBytes);
+      store(to + k * step, load_first(column, height));
     }
   } else if (w.column_step == 1 && w.columns > 2) {
     for (int64_t k = 0; k < w.columns; k += L) {
@@ -57,14 +60,14 @@ template <typename T, typename Row, typename Source, typename Result>
 BATCHOPS_INLINE void dot_rows(const Row& row, int height, int64_t row_vector_step, int64_t count,
                               const Source& source, const Result& result, int64_t depth) {
   constexpr int L = kLanes<T>;
-  const T* rows[kDotRows];
+  decltype(row(0)) rows[kDotRows];
   for (int i = 0; i < kDotRows; ++i) rows[i] = row(std::min(i, height - 1));
   for_each_dot_block<T>(count, [&](auto block, int64_t first) {
     const T* sources[kDotColumns];
     for (int j = 0; j < decltype(block)::kColumns; ++j) sources[j] = source(first + j);
     int64_t k = 0, at = 0;
     for (; k + L <= depth; k += L, at += row_vector_step) {
-      block.add([&](int i) { return load<Vec<T>>(rows[i] + at); },
+      block.add([&](int i) { return load_first(rows[i] + at, L); },
                 [&](int j) { return load<Vec<T>>(sources[j] + k); });
     }
     if (const int rest = depth - k; rest > 0) {
@@ -93,7 +96,7 @@ void multiply_by_dots(const FeatureProduct<T> p, int64_t begin, int64_t end) {
   constexpr int L = kLanes<T>, kHeight = std::max(L, kDotRows);
   const Weights<T> w = p.weights;
   const bool in_place = w.column_step == 1;
-  Scratch<T> copy(in_place ? 0 : round_up(w.columns, L) * kHeight);
+  Recycled<T> copy(in_place ? 0 : round_up(w.columns, L) * kHeight);
   for (int64_t j = 0; j < p.count; ++j) clear_padding(p.results + j * p.result_step, end);
   for (int64_t top = begin; top < end; top += kHeight) {
     const Weights<T> strip = w.rows_from(top, std::min<int64_t>(kHeight, end - top));
@@ -204,13 +207,14 @@ void multiply_features(const FeatureProduct<T>& p, int64_t begin, int64_t end) {
   }
 }
 
-template <typename T>
-void multiply_each(const FeatureProduct<T>& product, int64_t matrix_step) {
+template <typename T, typename Stored>
+void multiply_each(const FeatureProduct<T>& product, const Stored* matrices, int64_t matrix_step) {
   constexpr int L = kLanes<T>;
   const FeatureProduct<T> p = product;
   const Weights<T> w = p.weights;
   for (int64_t j = 0; j < p.count; ++j) {
-    const T *const matrix = w.data + j * matrix_step, *const source = p.sources + j * p.source_step;
+    const Stored* const matrix = matrices + j * matrix_step;
+    const T* const source = p.sources + j * p.source_step;
     T* const result = p.results + j * p.result_step;
     if (w.row_step != 1) {
       clear_padding(result, w.rows);
@@ -221,16 +225,23 @@ void multiply_each(const FeatureProduct<T>& product, int64_t matrix_step) {
       }
       continue;
     }
-    constexpr int64_t kDepth = 8;
+    // Independent sums hide the latency, and a few rows at a time keep the reads in order.
+    constexpr int kDepth = 16, kSums = 4;
     for (int64_t first = 0; first < w.columns; first += kDepth) {
-      const int64_t end = std::min(first + kDepth, w.columns);
+      const int depth = std::min<int64_t>(kDepth, w.columns - first);
       for (int64_t row = 0; row < w.rows; row += L) {
         const int height = lanes_from<T>(row, w.rows);
-        Vec<T> sum{};
-        for (int64_t k = first; k < end; ++k) {
-          sum += source[k] * load_first(matrix + k * w.column_step + row, height);
+        const Stored* const corner = matrix + first * w.column_step + row;
+        const auto term = [&](int k) {
+          return source[first + k] * load_first(corner + k * w.column_step, height);
+        };
+        Vec<T> sums[kSums] = {first == 0 ? Vec<T>{} : load<Vec<T>>(result + row)};
+        int k = 0;
+        for (; k + kSums <= depth; k += kSums) {
+          BATCHOPS_UNROLLED for (int i = 0; i < kSums; ++i) sums[i] += term(k + i);
         }
-        store(result + row, first == 0 ? sum : load<Vec<T>>(result + row) + sum);
+        for (; k < depth; ++k) sums[0] += term(k);
+        store(result + row, (sums[0] + sums[1]) + (sums[2] + sums[3]));
       }
     }
   }
@@ -254,8 +265,10 @@ void dot_features(std::span<const T* const> rows, std::span<const T* const> sour
   template void multiply_features(const FeatureProduct<T>&, int64_t, int64_t);     \
   template void dot_features(std::span<const T* const>, std::span<const T* const>, \
                              std::span<T* const>, int64_t, int64_t, int64_t);      \
-  template void multiply_each(const FeatureProduct<T>&, int64_t);
+  template void multiply_each(const FeatureProduct<T>&, const T*, int64_t);
 BATCHOPS_INSTANTIATE(float)
 BATCHOPS_INSTANTIATE(double)
+template void multiply_each(const FeatureProduct<float>&, const Float16*, int64_t);
+template void multiply_each(const FeatureProduct<float>&, const BFloat16*, int64_t);
 
 }  // namespace batchops::cpu

@@ -26,10 +26,10 @@ double feature_product_cost(int64_t rows, int64_t depth, bool transposed, int64_
 template <typename T>
 void multiply_features(const FeatureProduct<T>& product, int64_t begin, int64_t end);
 
-// Gives each source a matrix of its own, `matrix_step` past the one before. They are parts of dense
-// parameters.
-template <typename T>
-void multiply_each(const FeatureProduct<T>& product, int64_t matrix_step);
+// Gives each source a matrix of its own, `matrix_step` past the one before. Each has the shape and
+// the steps of the product's weights, and one of those steps is 1.
+template <typename T, typename Stored>
+void multiply_each(const FeatureProduct<T>& product, const Stored* matrices, int64_t matrix_step);
 
 // results[j][i] = dot(rows[i], sources[j]), with `source_offset` added to each operand's address
 // and `result_offset` to each result's.

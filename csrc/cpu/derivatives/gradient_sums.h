@@ -42,7 +42,7 @@ class GradientSums {
                   direct && adds};
       if (!direct) length += round_up(sums_[i].size(), L);
     }
-    memory_ = Scratch<T>(length);
+    memory_ = Recycled<T>(length);
     T* next = memory_.data();
     for (Sum& sum : sums_) {
       if (!sum.data) sum.data = std::exchange(next, next + round_up(sum.size(), L));
@@ -178,9 +178,10 @@ class GradientSums {
         }
         BATCHOPS_UNROLLED for (int j = 0; j < decltype(dots)::kColumns; ++j) {
           T* const to = block.corner + (row + j) * block.step + column;
-          const auto totals = dots.totals(j);
+          auto totals = dots.totals(j);
           if (width == kDotRows) {
-            store(to, block.accumulate ? load<Vec<T, kDotRows>>(to) + totals : totals);
+            for (int i = 0; i < kDotRows && block.accumulate; ++i) totals[i] += to[i];
+            store(to, totals);
           } else {
             for (int i = 0; i < width; ++i) to[i] = totals[i] + (block.accumulate ? to[i] : 0);
           }
@@ -207,7 +208,7 @@ class GradientSums {
   std::vector<Sum> sums_;
   bool adds_ = false;
   int64_t tiles_ = 0;
-  Scratch<T> memory_{0};
+  Recycled<T> memory_{0};
 };
 
 }  // namespace batchops::cpu

@@ -1,13 +1,24 @@
-// Converts arrays between float and the two half types, rounding to nearest even as torch does.
+// The two half types, which the kernels store but do not compute in.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 
 namespace batchops::cpu {
 
-enum class HalfType { kFloat16, kBFloat16 };
+struct Float16 {
+  uint16_t bits;
+};
 
-void widen(HalfType type, const void* from, float* to, int64_t count);
-void narrow(HalfType type, const float* from, void* to, int64_t count);
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <typename Stored>
+concept HalfType = std::same_as<Stored, Float16> || std::same_as<Stored, BFloat16>;
+
+// Between an array of floats and one of a half type, in either direction.
+template <typename From, typename To>
+void convert(const From* from, To* to, int64_t count);
 
 }  // namespace batchops::cpu

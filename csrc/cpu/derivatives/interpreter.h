@@ -22,15 +22,11 @@ class Interpreter {
     tile.groups = ceil_div(count, Layout::kGroupSamples);
     tile.clear_loaded_slots();
     for (size_t i = 0; i < plan_.loads.size(); ++i) {
-      const Rows<T>& rows = batch_.loads[i];
-      T* const dense = dense_rows(rows, first, count, tile.workspace.rows);
-      if (rows.copy) rows.copy(first, count, dense);
-      tile.add_rows(i, dense);
+      std::visit([&](const auto* rows) { tile.add_rows(i, rows); },
+                 dense_rows(batch_.loads[i], first, count, tile.workspace.rows));
     }
     for (size_t i = 0; i < batch_.own_matrices.size(); ++i) {
-      const Rows<T>& rows = batch_.own_matrices[i];
-      tile.own_matrices[i] = dense_rows(rows, first, count, staging_[i]);
-      if (rows.copy) rows.copy(first, count, tile.own_matrices[i]);
+      tile.own_matrices[i] = dense_rows(batch_.own_matrices[i], first, count, staging_[i]);
     }
     for (const Instruction& instruction : plan_.instructions) {
       if (instruction.op == Op::kOuter) {
@@ -40,15 +36,19 @@ class Interpreter {
       }
     }
     for (size_t i = 0; i < plan_.stores.size(); ++i) {
-      const Rows<T>& rows = batch_.stores[i];
-      T* const dense = dense_rows(rows, first, count, tile.workspace.rows);
-      tile.write_rows(i, dense);
-      if (rows.copy) rows.copy(first, count, dense);
+      std::visit([&](auto* rows) { tile.write_rows(i, rows); },
+                 dense_rows(batch_.stores[i], first, count, tile.workspace.rows));
     }
   }
 
-  static T* dense_rows(const Rows<T>& rows, int64_t first, int64_t count, Spare<T>& staging) {
-    return rows.copy ? staging.take(count * rows.columns) : rows.dense + first * rows.columns;
+  static Dense<T> dense_rows(const Rows<T>& rows, int64_t first, int64_t count, Spare<T>& staging) {
+    if (!rows.copy) {
+      return std::visit([&](auto* all) { return Dense<T>(all + first * rows.columns); },
+                        rows.dense);
+    }
+    T* const copy = staging.take(count * rows.columns);
+    rows.copy(first, count, copy);
+    return copy;
   }
 
   Layout tile;
@@ -84,13 +84,6 @@ class Interpreter {
   const Batch<T>& batch_;
   std::vector<Spare<T>> staging_;
 };
-
-// How many threads repay their start on this much work, counted in vector multiply-adds.
-inline int64_t worker_count(double work, int64_t groups) {
-  constexpr double kLeastWork = 25e3;
-  if (work < 2 * kLeastWork) return 1;
-  return std::min<double>({work / kLeastWork, double(groups), double(thread_count())});
-}
 
 // Calls visit(first, count) on each tile in one worker's even share of the groups.
 template <typename Layout, typename Visit>

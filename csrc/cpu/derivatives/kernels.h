@@ -3,18 +3,26 @@
 
 #include <cstdint>
 #include <functional>
+#include <type_traits>
+#include <variant>
 #include <vector>
 
+#include "cpu/derivatives/halves.h"
 #include "plan/derivatives/plan.h"
 
 namespace batchops::cpu {
 
-// A tensor with one row for each sample. The kernels use it in place where it is a dense array of
-// T. Otherwise `copy` moves a few rows at a time between it and such an array.
+// An array of T, or of a half type that is computed in it.
+template <typename T>
+using Dense = std::conditional_t<std::is_same_v<T, float>,
+                                 std::variant<float*, Float16*, BFloat16*>, std::variant<T*>>;
+
+// A tensor with one row for each sample. The kernels use a dense one in place. Any other is only
+// read, and `copy` moves a few of its rows at a time to an array.
 template <typename T>
 struct Rows {
   int64_t columns = 0;
-  T* dense = nullptr;
+  Dense<T> dense{};
   std::function<void(int64_t first, int64_t count, T* rows)> copy{};
 };
 
@@ -38,6 +46,7 @@ struct Batch {
   std::vector<Rows<T>> loads, stores;  // one for each of the plan's tables
   std::vector<Weights<T>> parameters;
   std::vector<Rows<T>> own_matrices{};  // none, or [outputs, *shape] for each parameter
+  bool converted_parameters = false;    // whether this call has just written them
 };
 
 // Writes the outer products, summed over the batch, to `gradients`, which is empty or holds a dense

@@ -35,8 +35,7 @@ void run_in_layout(const Plan& plan, const Batch<T>& batch, std::span<T* const> 
 template <typename T>
 void run_tiles(const Plan& plan, const Batch<T>& batch, std::span<T* const> gradients = {},
                bool adds = false) {
-  const Strategy strategy =
-      batch.samples > 0 ? choose_strategy<T>(plan, batch.samples) : Strategy{true};
+  const Strategy strategy = batch.samples > 0 ? choose_strategy(plan, batch) : Strategy{true};
   if (strategy.feature_lanes) {
     run_in_layout<T, FeatureLanes<T>>(plan, batch, gradients, adds, strategy);
   } else {
@@ -51,7 +50,7 @@ void run_plan(const Plan& plan, Batch<T> batch, std::vector<T*> gradients) {
   if (plan.derived.empty() || batch.samples == 0) return run_tiles<T>(plan, batch, gradients);
   int64_t length = 0;
   for (const auto [rows, columns] : plan.derived) length += int64_t{rows} * columns;
-  const Scratch<T> memory(plan.epilogue ? 2 * length : length);
+  const Recycled<T> memory(plan.epilogue ? 2 * length : length);
   Batch<T> prologue{1, {}, {}, batch.parameters}, epilogue = prologue;
   const size_t real_gradients = gradients.size();
   T* next = memory.data();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/derivatives/dots.h"
+#include "cpu/derivatives/half_vectors.h"
 #include "cpu/derivatives/matmul.h"
 #include "cpu/derivatives/tile.h"
 #include "cpu/derivatives/transpose.h"
@@ -38,11 +39,12 @@ class SampleLanes : public Tile<T> {
   SampleLanes(const Plan& plan, const Batch<T>& batch, int64_t groups)
       : Tile<T>(plan, batch, groups, group_length) {}
 
-  void add_rows(size_t index, const T* rows) {
+  template <typename Stored>
+  void add_rows(size_t index, const Stored* rows) {
     const Table& table = plan.loads[index];
     const int64_t step = table.size();
     for_each_square(table, rows, [&](int64_t group, int64_t column, int height, int width) {
-      const T* const corner = rows + group * L * step + column;
+      const Stored* const corner = rows + group * L * step + column;
       const auto add = [&](int i, V value) {
         const Place place = table[column + i];
         if (place.slot != kNone) store(at(place, group), load<V>(at(place, group)) + value);
@@ -51,19 +53,20 @@ class SampleLanes : public Tile<T> {
         const auto read = [&](int i) { return load_first(corner + i * step, width); };
         transpose<T>(height, width, read, add);
       } else if (step == 1) {
-        add(0, load<V>(corner));
+        add(0, load_first(corner, L));
       } else {
-        add(0, pick_lanes<every_other<0>>(load<V>(corner), load<V>(corner + L)));
-        add(1, pick_lanes<every_other<1>>(load<V>(corner), load<V>(corner + L)));
+        add(0, pick_lanes<every_other<0>>(load_first(corner, L), load_first(corner + L, L)));
+        add(1, pick_lanes<every_other<1>>(load_first(corner, L), load_first(corner + L, L)));
       }
     });
   }
 
-  void write_rows(size_t index, T* rows) const {
+  template <typename Stored>
+  void write_rows(size_t index, Stored* rows) const {
     const Table& table = plan.stores[index];
     const int64_t step = table.size();
     for_each_square(table, rows, [&](int64_t group, int64_t column, int height, int width) {
-      T* const corner = rows + group * L * step + column;
+      Stored* const corner = rows + group * L * step + column;
       const auto read = [&](int i) {
         const Place place = table[column + i];
         return place.slot == kNone ? V{} : load<V>(at(place, group));
@@ -72,10 +75,10 @@ class SampleLanes : public Tile<T> {
         const auto write = [&](int i, V value) { store_first(corner + i * step, value, width); };
         transpose<T>(width, height, read, write);
       } else if (step == 1) {
-        store(corner, read(0));
+        store_first(corner, read(0), L);
       } else {
-        store(corner, pick_lanes<interleaved<0, L>>(read(0), read(1)));
-        store(corner + L, pick_lanes<interleaved<L / 2, L>>(read(0), read(1)));
+        store_first(corner, pick_lanes<interleaved<0, L>>(read(0), read(1)), L);
+        store_first(corner + L, pick_lanes<interleaved<L / 2, L>>(read(0), read(1)), L);
       }
     });
   }
@@ -172,18 +175,16 @@ class SampleLanes : public Tile<T> {
   }
 
  private:
-  template <typename Visit>
-  void for_each_square(const Table& table, const T* rows, const Visit& visit) const {
+  template <typename Stored, typename Visit>
+  void for_each_square(const Table& table, const Stored* rows, const Visit& visit) const {
     // Hardware prefetchers lose track of many short rows read at once, so fetch a group ahead.
-    const int64_t step = table.size(), row_bytes = step * sizeof(T);
+    const int64_t step = table.size(), row_bytes = step * sizeof(Stored);
     const int ahead = step >= L && row_bytes <= 1024 ? L : 0;
     for (int64_t group = 0; group < groups; ++group) {
       const int height = lanes_from<T>(group * L, samples);
       for (int64_t column = 0; column < step; column += L) {
-        const intptr_t corner = reinterpret_cast<intptr_t>(rows + group * L * step + column);
-        for (int i = 0; i < ahead; ++i) {
-          __builtin_prefetch(reinterpret_cast<const void*>(corner + (ahead + i) * row_bytes));
-        }
+        const Stored* const corner = rows + group * L * step + column;
+        for (int i = 0; i < ahead; ++i) prefetch(corner, (ahead + i) * row_bytes);
         visit(group, column, height, lanes_from<T>(column, step));
       }
     }

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "plan/derivatives/plan.h"
+#include "cpu/derivatives/kernels.h"
 
 namespace batchops::cpu {
 
@@ -15,6 +15,6 @@ struct Strategy {
 };
 
 template <typename T>
-Strategy choose_strategy(const derivatives::Plan& plan, int64_t samples);
+Strategy choose_strategy(const derivatives::Plan& plan, const Batch<T>& batch);
 
 }  // namespace batchops::cpu

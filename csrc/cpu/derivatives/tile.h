@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/derivatives/kernels.h"
+#include "cpu/derivatives/recycled.h"
 #include "cpu/runtime.h"
 #include "cpu/simd.h"
 
@@ -31,19 +32,19 @@ class Spare {
  public:
   T* take(int64_t count) {
     if (count > capacity_) {
-      memory_ = Scratch<T>(count);
+      memory_ = Recycled<T>(count);
       capacity_ = count;
     }
     return memory_.data();
   }
 
   void release_if_large() {
-    constexpr size_t kMostBytesKept = 2 << 20;
-    if (capacity_ * sizeof(T) > kMostBytesKept) *this = {};
+    constexpr int64_t kMostBytesKept = 2 << 20;
+    if (capacity_ * int64_t{sizeof(T)} > kMostBytesKept) *this = {};
   }
 
  private:
-  Scratch<T> memory_{0};
+  Recycled<T> memory_{0};
   int64_t capacity_ = 0;
 };
 
@@ -110,10 +111,7 @@ struct Tile {
   Weights<T> matrix(const Instruction& of) const {
     static constexpr T kOne = 1;
     if (of.matrix.parameter == derivatives::kOnes) return {&kOne, of.width, of.depth, 0, 0};
-    return block_of(batch.parameters[of.matrix.parameter], of);
-  }
-
-  static Weights<T> block_of(Weights<T> w, const Instruction& of) {
+    Weights<T> w = batch.parameters[of.matrix.parameter];
     if (of.matrix.transposed) w = w.transpose();
     w.data += of.matrix.row * w.row_step + of.matrix.column * w.column_step;
     return {w.data, of.width, of.depth, w.row_step, w.column_step};
@@ -149,9 +147,10 @@ struct Tile {
   const Batch<T>& batch;
   Workspace<T>& workspace = Workspace<T>::of_this_thread();
   std::vector<T*>& slots = workspace.slot_addresses;
-  int64_t samples = 0, groups = 0;                                            // in use now
-  std::vector<T*> own_matrices = std::vector<T*>(batch.own_matrices.size());  // these samples'
-  bool shares = false;  // whether other threads are free to help
+  int64_t samples = 0, groups = 0;  // in use now
+  std::vector<Dense<T>> own_matrices =
+      std::vector<Dense<T>>(batch.own_matrices.size());  // these samples'
+  bool shares = false;                                   // whether other threads are free to help
 };
 
 }  // namespace batchops::cpu

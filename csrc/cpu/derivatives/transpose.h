@@ -1,6 +1,7 @@
 // Partial vectors, and the transposition of a square of vectors in registers.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <utility>
 
@@ -15,8 +16,8 @@ BATCHOPS_INLINE __m256i first_words(int count) {
 #endif
 
 // The first `count` lanes, at most all of them; the others are zero.
-template <typename T>
-BATCHOPS_INLINE Vec<T> load_first(const T* from, int count) {
+template <std::floating_point T>
+BATCHOPS_INLINE auto load_first(const T* from, int count) {
   if (count == kLanes<T>) return load<Vec<T>>(from);
 #if defined(__AVX512F__)
   return Vec<T>(_mm512_maskz_loadu_ps((1u << count * sizeof(T) / 4) - 1, from));
@@ -29,8 +30,8 @@ BATCHOPS_INLINE Vec<T> load_first(const T* from, int count) {
 #endif
 }
 
-template <typename T>
-BATCHOPS_INLINE void store_first(T* to, Vec<T> value, int count) {
+template <std::floating_point T, typename V>
+BATCHOPS_INLINE void store_first(T* to, V value, int count) {
   if (count == kLanes<T>) return store(to, value);
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(to, (1u << count * sizeof(T) / 4) - 1, __m512(value));
@@ -47,6 +48,12 @@ BATCHOPS_INLINE Vec<T> load_strided(const T* from, int64_t step, int count) {
     if (count == kLanes<T>) return Vec<T>{from[Lane * step]...};
     return Vec<T>{(Lane < count ? from[Lane * step] : T(0))...};
   }(std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// The address may be past the end of any array.
+BATCHOPS_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead));
 }
 
 // How many of the `total` items from `first` on fall in one vector.

@@ -9,7 +9,7 @@
 
 #include "cpu/derivatives/halves.h"
 #include "cpu/derivatives/kernels.h"
-#include "cpu/runtime.h"
+#include "cpu/derivatives/recycled.h"
 #include "ops/tensors.h"
 
 namespace batchops::derivatives {
@@ -34,10 +34,14 @@ inline int64_t product_of(Ints sizes) {
 template <typename Stored>
 using Computed = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
 
+// The kernels' own name for the elements at `data`.
 template <typename Stored>
-constexpr cpu::HalfType kHalfType =
-    std::is_same_v<Stored, torch::headeronly::Half> ? cpu::HalfType::kFloat16
-                                                    : cpu::HalfType::kBFloat16;
+auto* for_kernels(const Stored* data) {
+  using Half = std::conditional_t<std::is_same_v<Stored, torch::headeronly::Half>, cpu::Float16,
+                                  cpu::BFloat16>;
+  return reinterpret_cast<std::conditional_t<sizeof(Stored) == 2, Half, Stored>*>(
+      const_cast<Stored*>(data));
+}
 
 // Any less, and the result would be read from the cache of the thread that did not write it.
 constexpr int64_t kConversionGrain = 1 << 19;
@@ -68,22 +72,13 @@ cpu::Rows<T> rows_to_read(const Tensor& tensor, size_t batch_dims) {
   const Ints shape = shape_of(tensor);
   const auto* data = static_cast<const Stored*>(tensor.const_data_ptr());
   const int64_t columns = product_of(shape.subspan(batch_dims));
-  if (tensor.is_contiguous()) {
-    if constexpr (std::is_same_v<Stored, T>) {
-      return {columns, const_cast<T*>(data)};
-    } else {
-      return {columns, nullptr, [=](int64_t first, int64_t count, T* rows) {
-                cpu::widen(kHalfType<Stored>, data + first * columns, rows, count * columns);
-              }};
-    }
-  }
+  if (tensor.is_contiguous()) return {columns, for_kernels(data)};
   const Ints strides = strides_of(tensor);
   std::vector<int64_t> offsets(columns);
   for (int64_t i = 0; i < columns; ++i) {
     offsets[i] = offset_of(i, shape.subspan(batch_dims), strides.subspan(batch_dims));
   }
-  return {columns, nullptr,
-          [=, offsets = std::move(offsets)](int64_t first, int64_t count, T* rows) {
+  return {columns, {}, [=, offsets = std::move(offsets)](int64_t first, int64_t count, T* rows) {
             for (int64_t sample = first; sample < first + count; ++sample) {
               const Stored* row = data + offset_of(sample, shape.first(batch_dims), strides);
               for (const int64_t offset : offsets) *rows++ = T(row[offset]);
@@ -96,13 +91,7 @@ template <typename Stored, typename T = Computed<Stored>>
 cpu::Rows<T> rows_to_write(const Tensor& tensor, size_t batch_dims) {
   auto* data = static_cast<Stored*>(tensor.mutable_data_ptr());
   const int64_t columns = product_of(shape_of(tensor).subspan(batch_dims));
-  if constexpr (std::is_same_v<Stored, T>) {
-    return {columns, data};
-  } else {
-    return {columns, nullptr, [=](int64_t first, int64_t count, T* rows) {
-              cpu::narrow(kHalfType<Stored>, rows, data + first * columns, count * columns);
-            }};
-  }
+  return {columns, for_kernels(data)};
 }
 
 // A new, contiguous tensor that the kernels fill all at once.
@@ -124,19 +113,21 @@ class WholeResult {
 
   void finish() const {
     cpu::parallel_for(count_, kConversionGrain, [&](int64_t begin, int64_t end) {
-      cpu::narrow(kHalfType<Stored>, &wide_[begin], stored_ + begin, end - begin);
+      if constexpr (!std::is_same_v<Stored, T>) {
+        cpu::convert(&wide_[begin], for_kernels(stored_) + begin, end - begin);
+      }
     });
   }
 
  private:
   Stored* stored_;
   int64_t count_;  // of the entries to convert
-  cpu::Scratch<float> wide_;
+  cpu::Recycled<float> wide_;
 };
 
 // Half types are converted into `converted`, which must outlive the result.
 template <typename Stored, typename T = Computed<Stored>>
-cpu::Weights<T> weights_of(const Tensor& tensor, std::vector<cpu::Scratch<float>>& converted) {
+cpu::Weights<T> weights_of(const Tensor& tensor, std::vector<cpu::Recycled<float>>& converted) {
   const Ints shape = shape_of(tensor), strides = strides_of(tensor);
   const auto* data = static_cast<const Stored*>(tensor.const_data_ptr());
   // No program can read a parameter of another rank, but its gradient must be cleared.
@@ -149,7 +140,7 @@ cpu::Weights<T> weights_of(const Tensor& tensor, std::vector<cpu::Scratch<float>
     const bool by_columns = strides[0] == 1 && strides.back() == rows;
     if (by_columns || tensor.is_contiguous()) {
       cpu::parallel_for(rows * columns, kConversionGrain, [&](int64_t begin, int64_t end) {
-        cpu::widen(kHalfType<Stored>, data + begin, copy + begin, end - begin);
+        cpu::convert(for_kernels(data) + begin, copy + begin, end - begin);
       });
       return {copy, rows, columns, by_columns ? 1 : columns, by_columns ? rows : 1};
     }

@@ -150,11 +150,12 @@ class Call {
       for (const Tensor& each : stores) {
         work.stores.push_back(rows_to_write<Stored>(each, batch.size()));
       }
-      std::vector<cpu::Scratch<float>> converted;
+      std::vector<cpu::Recycled<float>> converted;
       work.parameters.reserve(parameters_.size());
       for (const Tensor& each : parameters_) {
         work.parameters.push_back(weights_of<Stored>(each, converted));
       }
+      work.converted_parameters = !converted.empty();
       body(work, stored);
     });
   }

@@ -32,9 +32,14 @@ class Prepared:
     ) -> list[Tensor | None]:
         """Each sample's Jacobian in each needed parameter, [*batch, out, *parameter.shape]."""
         chosen = [index for index, need in enumerate(needed) if need]
-        compute = ops.parameter_jacobian if _is_compiling() else eager.parameter_jacobian
-        jacobians = iter(compute(self.text, list(inputs), list(parameters), chosen))
+        jacobians = iter(self.chosen_jacobians(inputs, parameters, chosen))
         return [next(jacobians) if need else None for need in needed]
+
+    def chosen_jacobians(
+        self, inputs: Sequence[Tensor], parameters: Sequence[Tensor], chosen: list[int]
+    ) -> Sequence[Tensor]:
+        compute = ops.parameter_jacobian if _is_compiling() else eager.parameter_jacobian
+        return compute(self.text, list(inputs), list(parameters), chosen)
 
 
 @functools.lru_cache(maxsize=256)

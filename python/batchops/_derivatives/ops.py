@@ -182,6 +182,9 @@ class _ParameterJacobian(torch.autograd.Function):
         return _spread(ctx, _parameter_backward(*call, _needed(ctx), list(given)))
 
 
+_record_parameter_jacobian = super(torch.autograd.Function, _ParameterJacobian).apply  # type: ignore[misc]
+
+
 def _parameter_backward(
     text: str, inputs: Tensors, parameters: Tensors, gradients: Tensors, *numbers: Sequence[int]
 ) -> Tensors:
@@ -200,7 +203,7 @@ def parameter_jacobian(
     if _beyond_the_kernels(inputs):
         results = _plain_parameter_jacobian(*call)
     elif _records_graph(*inputs, *parameters):
-        results = _ParameterJacobian.apply(call, *inputs, *parameters)
+        results = _record_parameter_jacobian(call, *inputs, *parameters)
     else:
         with _below_autograd():
             results = _parameter_jacobian_kernel(*call)

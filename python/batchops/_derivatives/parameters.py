@@ -83,6 +83,10 @@ def fuse_parameters(reading: Reading, chosen: Sequence[Tensor]) -> Fused | None:
     prepared = prepare(program, Request((), (), tuple(range(program[-1].width))))
     direct = set(wanted).issubset(numbers)
 
+    if wanted == numbers and all(varies) and not reading.autocast:  # the usual case, made quick
+        every = list(range(count))
+        return lambda inputs, tensors: prepared.chosen_jacobians(inputs, tensors[:count], every)
+
     def jacobians(inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
         parameters, sources = tensors[:count], tensors[count:]
         leading = (*inputs[0].shape[:-1], program[-1].width)
