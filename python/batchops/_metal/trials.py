@@ -97,6 +97,8 @@ def _net(widths: Sequence[int], function: Function, dtype: torch.dtype) -> Argum
     for width in widths:
         parameters += [_wave(width, steps[-1].width, dtype=dtype), _wave(width, dtype=dtype)]
         steps.append(Linear(width, len(steps) - 1, len(parameters) - 2, len(parameters) - 1))
+        if function == Function.RSQRT:  # which needs a positive argument
+            steps.append(Activation(width, len(steps) - 1, Function.EXP))
         steps.append(Activation(width, len(steps) - 1, function, 0.9, 1.1))
     program = encode(tuple(steps), Request(("value", "jacobian"), (0, 1), (0, 1)))
     return program, [_wave(5, 2, dtype=dtype)], parameters
