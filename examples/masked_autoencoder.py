@@ -14,18 +14,30 @@ from torch import Tensor
 
 import batchops
 
-Masking = tuple[Tensor, Tensor, Tensor]  # the visible tokens, which are hidden, and ids_restore
+Tensors = tuple[Tensor, ...]
 
 
-def mask_by_batchops(tokens: Tensor, keep: int) -> Masking:
+def mask_by_batchops(tokens: Tensor, keep: int) -> Tensors:
     batch, length, _ = tokens.shape
     ids_keep, ids_restore = batchops.randperm_batched(
         batch, length, k=keep, return_inverse=True, device=tokens.device
     )
-    return batchops.apply_permutation(tokens, ids_keep, 1), ids_restore >= keep, ids_restore
+    visible = batchops.apply_permutation(tokens, ids_keep, 1)
+    return visible, ids_restore >= keep, ids_restore, ids_keep
 
 
-def mask_by_torch(tokens: Tensor, keep: int, noise: Tensor | None = None) -> Masking:
+def by_batchops(tokens: Tensor, mask_token: Tensor, keep: int) -> Tensors:
+    """The decoder's input, the mask and ids_restore. An encoder would run after the masking."""
+    visible, hidden, ids_restore, ids_keep = mask_by_batchops(tokens, keep)
+    restored = batchops.apply_permutation(visible, ids_keep, 1, inverse=True, n=tokens.shape[1])
+    return restored.addcmul_(hidden[..., None].to(tokens.dtype), mask_token), hidden, ids_restore
+
+
+def gather(tokens: Tensor, ids: Tensor) -> Tensor:
+    return tokens.gather(1, ids[..., None].expand(-1, -1, tokens.shape[2]))
+
+
+def mask_by_torch(tokens: Tensor, keep: int, noise: Tensor | None = None) -> Tensors:
     if noise is None:
         noise = torch.rand(tokens.shape[:2], device=tokens.device)
     ids_shuffle = noise.argsort(1)
@@ -35,26 +47,10 @@ def mask_by_torch(tokens: Tensor, keep: int, noise: Tensor | None = None) -> Mas
     return gather(tokens, ids_shuffle[:, :keep]), hidden.gather(1, ids_restore), ids_restore
 
 
-def gather(tokens: Tensor, ids: Tensor) -> Tensor:
-    return tokens.gather(1, ids[..., None].expand(-1, -1, tokens.shape[2]))
-
-
-def pad(visible: Tensor, mask_token: Tensor, length: int) -> Tensor:
-    batch, keep, _ = visible.shape
-    return torch.cat([visible, mask_token.expand(batch, length - keep, -1)], 1)
-
-
-def by_batchops(tokens: Tensor, mask_token: Tensor, keep: int) -> Masking:
-    """The decoder's input in place of the visible tokens. An encoder would run between the two."""
-    visible, hidden, ids_restore = mask_by_batchops(tokens, keep)
-    padded = pad(visible, mask_token, tokens.shape[1])
-    return batchops.apply_permutation(padded, ids_restore, 1), hidden, ids_restore
-
-
-def by_torch(tokens: Tensor, mask_token: Tensor, keep: int, noise: Tensor | None = None) -> Masking:
+def by_torch(tokens: Tensor, mask_token: Tensor, keep: int, noise: Tensor | None = None) -> Tensors:
     visible, hidden, ids_restore = mask_by_torch(tokens, keep, noise)
-    padded = pad(visible, mask_token, tokens.shape[1])
-    return gather(padded, ids_restore), hidden, ids_restore
+    gaps = mask_token.expand(len(tokens), tokens.shape[1] - keep, -1)
+    return gather(torch.cat([visible, gaps], 1), ids_restore), hidden, ids_restore
 
 
 def milliseconds(call: Callable[[], object]) -> float:
@@ -75,14 +71,16 @@ def main() -> None:
     mask_token = torch.randn(width, requires_grad=True)
     upstream, keep = torch.randn_like(tokens), length // 4
 
-    def with_gradients(way: Callable[..., Masking], *noise: Tensor) -> tuple[Tensor, ...]:
+    def with_gradients(way: Callable[..., Tensors], *noise: Tensor) -> Tensors:
         results = way(tokens, mask_token, keep, *noise)
         return *results, *torch.autograd.grad(results[0], (tokens, mask_token), upstream)
 
     # Given our ids_restore as its noise, the stock code sorts its way to the same permutations.
     ours = with_gradients(by_batchops)
-    torch.testing.assert_close(ours, with_gradients(by_torch, ours[2].float()), rtol=0, atol=0)
-    print("The decoder's input, the mask, ids_restore and both gradients agree exactly.")
+    stock = with_gradients(by_torch, ours[2].float())
+    torch.testing.assert_close(ours[:-1], stock[:-1], rtol=0, atol=0)
+    torch.testing.assert_close(ours[-1], stock[-1], rtol=1e-4, atol=1e-3)  # summed in another order
+    print("The results and the tokens' gradient agree exactly, and the mask token's to rounding.")
 
     print(f"{f'{batch} x {length} x {width}':<32}{'torch':>9}{'batchops':>12}")
     stages = {
@@ -90,8 +88,8 @@ def main() -> None:
         "mask, restore and backward": (with_gradients, by_torch, by_batchops),
     }
     for stage, (run, *ways) in stages.items():
-        stock, fast = (milliseconds(functools.partial(run, way)) for way in ways)
-        print(f"{stage:<32}{stock:>6.2f} ms{fast:>9.2f} ms{stock / fast:>7.1f}x")
+        slow, fast = (milliseconds(functools.partial(run, way)) for way in ways)
+        print(f"{stage:<32}{slow:>6.2f} ms{fast:>9.2f} ms{slow / fast:>7.1f}x")
 
 
 if __name__ == "__main__":

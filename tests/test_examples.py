@@ -61,7 +61,9 @@ def test_masked_autoencoder_agrees(run):
 
 def test_masked_autoencoder_notices_a_wrong_result(run, monkeypatch):
     apply = batchops.apply_permutation
-    monkeypatch.setattr(batchops, "apply_permutation", lambda x, p, dim: apply(x, p.flip(1), dim))
+    monkeypatch.setattr(
+        batchops, "apply_permutation", lambda x, p, dim, **rest: apply(x + 1, p, dim, **rest)
+    )
     with pytest.raises(AssertionError, match="not equal"):
         run("masked_autoencoder")
 

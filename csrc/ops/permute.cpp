@@ -43,9 +43,10 @@ Tensor apply_permutation(Tensor x, Tensor perm, Dims dim, Dims per, bool inverse
   require_perm_fits(describe(perm, "perm"), src, roles, /*whole=*/inverse);
   require(inverse || !n, "n is only for inverse=True");
   const int64_t range = n.value_or(roles.length);
+  require(range >= roles.length, "n must be at least the ", roles.length, " entries of x, but is ",
+          range);
   require(range == roles.length || dim.size() == 1, "dim must be a single dim to go from ",
           roles.length, " entries to ", range);
-  require_first_k(rows.count, range);
   require_same_device(x, "x", perm, "perm");
   const std::vector<int64_t> shape = resized_shape(src, roles, inverse ? range : rows.count);
   Tensor result = allocate_like(x, shape);

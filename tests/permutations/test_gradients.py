@@ -25,6 +25,7 @@ FUNCTIONS = {
     "apply": lambda x: apply_permutation(x, PERM, 1),
     "apply, inverse": lambda x: apply_permutation(x, PERM, 1, inverse=True),
     "apply, first k": lambda x: apply_permutation(x, PERM[:, :2], 1),
+    "apply, spread": lambda x: apply_permutation(x, 2 * PERM, 1, inverse=True, n=9),
     "apply, first k of two dims": lambda x: apply_permutation(x, PERM[0], (1, 0)),
     "op": lambda x: torch.ops.batchops.shuffle(x, torch.tensor(1), [1], [0]),
     "op, dims from the end": lambda x: torch.ops.batchops.shuffle(x, PERM[0, 0], [-2, -3], [-1], 5),

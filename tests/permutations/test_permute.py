@@ -99,6 +99,13 @@ def test_per_defaults_to_the_first_other_dims():
     assert same_bits(apply_permutation(x, perm, 1), indexed(x, perm, [1], [0, 2]))
 
 
+@pytest.mark.parametrize("shape", [(5, 3, 4), (40, 7, 1), (2, 0, 3)])
+def test_kept_entries_go_back_to_their_places(shape):
+    x, kept = torch.randn(shape), randperm_batched(shape[0], 30, k=shape[1])
+    expected = x.new_zeros(shape[0], 30, shape[2]).scatter_(1, kept[..., None].expand(shape), x)
+    assert torch.equal(apply_permutation(x, kept, 1, inverse=True, n=30), expected)
+
+
 def test_perm_may_be_a_list_or_an_array():
     x = torch.randn(4, 3)
     for perm in [[3, 2, 1, 0], (3, 2, 1, 0), range(3, -1, -1), np.arange(4, dtype="u4")[::-1]]:

@@ -86,6 +86,9 @@ def _apply_permutation(
 ) -> Tensor:
     require_one_device(x=x, perm=perm)
     _require_first_k(perm.shape[-1], length_along(x, dim))
+    if n is not None:
+        torch._check_value(inverse, lambda: "n is only for inverse=True")
+        _require_first_k(perm.shape[-1], n)
     return _resized(x, dim, perm.shape[-1] if n is None else n)
 
 

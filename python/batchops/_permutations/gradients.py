@@ -82,7 +82,7 @@ class _Call:
             return apply_permutation(grad, kept, dim, per, True, n)
         first = min(dim)
         spread = apply_permutation(grad, kept, [first], after_merging(dim, per), True, n)
-        return spread.unflatten(first, sizes).movedim([*range(first, first + len(dim))], dim)
+        return torch.unflatten(spread, first, sizes).movedim([*range(first, first + len(dim))], dim)
 
 
 class _Permute(torch.autograd.Function):

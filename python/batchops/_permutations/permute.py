@@ -8,6 +8,7 @@ from torch import Tensor
 from batchops._arguments import (
     Ints,
     TensorLike,
+    as_int,
     as_perm,
     as_tensor,
     as_writable_tensor,
@@ -21,7 +22,13 @@ Written = TypeVar("Written", bound=TensorLike | Sequence[TensorLike])
 
 
 def apply_permutation(
-    x: TensorLike, perm: TensorLike, dim: Ints, *, per: Per = None, inverse: bool = False
+    x: TensorLike,
+    perm: TensorLike,
+    dim: Ints,
+    *,
+    per: Per = None,
+    inverse: bool = False,
+    n: int | None = None,
 ) -> Tensor:
     """A new tensor with `result[i] = x[perm[i]]` along `dim`.
 
@@ -32,11 +39,13 @@ def apply_permutation(
         per: The dims that `perm`'s leading dims stand for. By default, the first
             `perm.ndim - 1` dims other than `dim`.
         inverse: Compute `result[perm[i]] = x[i]` instead.
+        n: With `inverse`, the length of the result, which is zero wherever `perm` puts nothing.
     """
     x = as_tensor(x, "x")
     perm = as_perm(perm, x.device)
     dims, pers = read_dims(x, dim, per, perm)
-    return gradients.apply_permutation(x, perm, dims, pers, inverse)
+    n = None if n is None else as_int(n, "n")
+    return gradients.apply_permutation(x, perm, dims, pers, inverse, n)
 
 
 def permute_copy_(

@@ -1,7 +1,7 @@
 """Permutations as index tensors."""
 
 from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Literal, TypedDict, overload
 
 import torch
 from torch import Tensor
@@ -19,18 +19,33 @@ from batchops._native import ops
 from batchops._op_rules import pass_through
 from batchops._random import draw_key
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 _randperm: Callable[..., Tensor] = ops.randperm_batched.default
 
 
+class _Options(TypedDict, total=False):
+    k: int | None
+    sort: bool
+    lengths: TensorLike | None
+    row_offset: int
+    generator: torch.Generator | None
+    seed: int | None
+    dtype: torch.dtype
+    device: Device
+    out: Tensor | None
+
+
 @overload
 def randperm_batched(
-    batch: Ints, n: int, *, return_inverse: Literal[False] = False, **options: Any
+    batch: Ints, n: int, *, return_inverse: Literal[False] = False, **options: "Unpack[_Options]"
 ) -> Tensor: ...
 @overload
 def randperm_batched(
-    batch: Ints, n: int, *, return_inverse: Literal[True], **options: Any
+    batch: Ints, n: int, *, return_inverse: Literal[True], **options: "Unpack[_Options]"
 ) -> tuple[Tensor, Tensor]: ...
-def randperm_batched(  # type: ignore[misc]
+def randperm_batched(
     batch: Ints,
     n: int,
     *,
