@@ -2,7 +2,7 @@
 // stored format.
 #pragma once
 
-#include "core/philox.h"
+#include "core/stream.h"
 
 namespace batchops {
 
@@ -12,10 +12,6 @@ BATCHOPS_CONSTANT int kGroupBlocks = 64;
 BATCHOPS_CONSTANT int kGroupTokens = 4 * kGroupBlocks;
 
 BATCHOPS_CONSTANT int kIgnoredLabel = -100;
-
-// Values of counter word 0 that neither a permutation nor named_key uses.
-BATCHOPS_CONSTANT uint32_t kChoiceCounter = 0xFFFFFFFEu;
-BATCHOPS_CONSTANT uint32_t kReplacementCounter = 0xFFFFFFFDu;
 
 template <typename Word>
 BATCHOPS_INLINE PhiloxBlock<Word> masking_block(uint64_t key, uint32_t purpose,

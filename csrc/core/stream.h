@@ -9,6 +9,11 @@ namespace batchops {
 // Rows up to this length use Fisher-Yates, and longer ones the bijection.
 BATCHOPS_CONSTANT int kLongestShortRow = 1024;
 
+// Values of counter word 0 that no permutation reaches, each kept for one other use.
+BATCHOPS_CONSTANT uint32_t kNameCounter = 0xFFFFFFFFu;
+BATCHOPS_CONSTANT uint32_t kChoiceCounter = 0xFFFFFFFEu;
+BATCHOPS_CONSTANT uint32_t kReplacementCounter = 0xFFFFFFFDu;
+
 template <typename Word>
 struct RowStream {
   WordPair<Word> key, row;
@@ -25,10 +30,10 @@ BATCHOPS_INLINE PhiloxBlock<Word> stream_block(BATCHOPS_IN(RowStream<Word>) stre
   return philox<Word>(stream.key, counter);
 }
 
-// The key of one named tensor of a model, from a block that no row of that length reads.
+// The key of one named tensor of a model.
 BATCHOPS_INLINE uint64_t named_key(uint64_t key, uint64_t name_hash) {
   const RowStream<uint32_t> stream = row_stream(key, name_hash, 0);
-  const PhiloxBlock<uint32_t> block = stream_block(stream, 0xFFFFFFFFu);
+  const PhiloxBlock<uint32_t> block = stream_block(stream, uint32_t(kNameCounter));
   return uint64_t(block.word[1]) << 32 | block.word[0];
 }
 

@@ -1,7 +1,7 @@
 // Moves a tensor's data by rows of indices from any source that has an entry_of.
 #pragma once
 
-#include "gpu/draw.h"
+#include "gpu/tasks.h"
 
 namespace batchops {
 namespace gpu {

@@ -1,6 +1,7 @@
 // Draws permutations and applies them, for several tensors in one launch.
 #pragma once
 
+#include "gpu/draw.h"
 #include "gpu/move.h"
 
 namespace batchops {

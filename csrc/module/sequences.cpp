@@ -12,13 +12,6 @@ namespace {
 
 namespace py = pybind11;
 
-template <typename... Parts>
-[[noreturn]] void refuse_type(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw py::type_error(message.str());
-}
-
 [[noreturn]] void refuse_change(Sample sample) { refuse(sample, " changed while it was read"); }
 
 bool is_list_or_tuple(py::handle object) {
@@ -54,8 +47,8 @@ int64_t read_index(py::object object, Sample sample, int64_t item) {
   if (integer) return read_int(integer.ptr(), sample, item);
   if (!PyErr_ExceptionMatches(PyExc_TypeError)) throw py::error_already_set();
   PyErr_Clear();
-  refuse_type(sample, ": item ", item, " must be an integer, not ",
-              py::type::of(object).attr("__name__").cast<std::string>());
+  refuse<py::type_error>(sample, ": item ", item, " must be an integer, not ",
+                         py::type::of(object).attr("__name__").cast<std::string>());
 }
 
 void read_items(PyObject* sequence, int64_t length, int64_t* out, Sample sample) {
@@ -85,10 +78,10 @@ class Sequences {
       if (hold(sample)) continue;
       const Sample name{std::ssize(held_), field_};
       try {
-        if (!hold(convert(sample))) refuse_type(name, " cannot be read as token ids");
+        if (!hold(convert(sample))) refuse<py::type_error>(name, " cannot be read as token ids");
       } catch (const py::error_already_set& fault) {
         if (!fault.matches(PyExc_TypeError)) throw;
-        refuse_type(name, ": ", std::string(py::str(fault.value())));
+        refuse<py::type_error>(name, ": ", std::string(py::str(fault.value())));
       }
     }
   }

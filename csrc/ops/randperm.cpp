@@ -22,9 +22,7 @@ class Draw {
     require(std::ranges::equal(given.sizes, batch), "lengths must have the batch's shape ", batch,
             ", but has ", given.sizes);
     keys_.require_usable_with(*lengths, given, /*written=*/false);
-    const bool is_ready =
-        dtype_code(*lengths) == aoti_torch_dtype_int64() && lengths->is_contiguous();
-    lengths_ = is_ready ? *lengths : copy_of(*lengths, aoti_torch_dtype_int64());
+    lengths_ = contiguous_as(*lengths, aoti_torch_dtype_int64());
     // A CUDA kernel checks them as it runs, so that nothing waits for it.
     if (platform_of(key) == Platform::kCuda) return;
     const Tensor on_cpu = is_on_gpu(key) ? copy_to_cpu(*lengths_) : *lengths_;

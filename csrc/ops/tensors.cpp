@@ -178,6 +178,10 @@ Tensor copy_of(const Tensor& tensor, int32_t dtype) {
   return copy_as(tensor, dtype, device_of(tensor));
 }
 
+Tensor contiguous_as(const Tensor& tensor, int32_t dtype) {
+  return dtype_code(tensor) == dtype && tensor.is_contiguous() ? tensor : copy_of(tensor, dtype);
+}
+
 void announce_write(const Tensor& tensor, std::string_view name) {
   // The stable ABI has no call for the counter. A copy onto itself moves nothing and raises it.
   require(copy_without_gradient(tensor, tensor), name,

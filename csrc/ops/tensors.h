@@ -56,6 +56,9 @@ Tensor copy_to_cpu(const Tensor& tensor);
 // A contiguous copy, converted as copy_ converts.
 Tensor copy_of(const Tensor& tensor, int32_t dtype);
 
+// The tensor itself if it is contiguous and of that dtype, or else a copy.
+Tensor contiguous_as(const Tensor& tensor, int32_t dtype);
+
 // Raises the version counter, so that a backward pass that saved the old values fails.
 void announce_write(const Tensor& tensor, std::string_view name);
 

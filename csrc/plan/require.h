@@ -16,11 +16,11 @@ inline std::ostream& operator<<(std::ostream& out, Ints values) {
   return out << ']';
 }
 
-template <typename... Parts>
+template <typename Error = std::invalid_argument, typename... Parts>
 [[noreturn]] __attribute__((noinline, cold)) void refuse(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
-  throw std::invalid_argument(message.str());
+  throw Error(message.str());
 }
 
 template <typename... Parts>

@@ -13,6 +13,9 @@ struct Grid {
   int64_t threads = kBlockThreads;
 };
 
+// Kernels loop over whatever the grid does not cover.
+inline int64_t blocks_for(int64_t tasks) { return std::min<int64_t>(tasks, kMostBlocks); }
+
 // Goes through the batchops::_launch op, which cuda/launch.cpp and python/batchops/_metal
 // implement.
 void launch_with_words(const std::string& kernel, const std::vector<Tensor>& buffers, Ints params,

@@ -22,7 +22,7 @@ void mask_tokens(const MaskingPlan& plan, const Tensor& inputs, const Tensor& la
   launch("masking",
          {inputs, labels, ids, keys, protected_mask.value_or(keys),
           params.protected_id_count ? *protected_ids : keys},
-         params, {std::min<int64_t>(ceil_div(params.draws, kBlockThreads), kMostBlocks)});
+         params, {blocks_for(ceil_div(params.draws, kBlockThreads))});
 }
 
 }  // namespace batchops::gpu

@@ -91,7 +91,7 @@ void stage_long_rows(std::span<Job> jobs, int64_t unit_bytes) {
     copy.plan.dst = place;
     Move& move = params.moves[count] = plan_move(copy.plan, unit_bytes, nullptr, loops);
     buffers.add(copy, move, scratch);
-    params.block_ends[count++] = blocks += blocks_for(move.tasks);
+    params.block_ends[count++] = blocks += blocks_for(move.tasks.count);
 
     job.src = scratch;
     job.plan = with_packed(job.plan, &Axis::src);

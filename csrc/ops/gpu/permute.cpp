@@ -29,7 +29,7 @@ void permute(const Job& given, const Tensor& perm, const IndexRows& rows, bool i
   MoveBuffers buffers;
   buffers.add(job, params.move, perm);
   launch("permute_" + std::to_string(unit_bytes), buffers.list({perm}), params,
-         {blocks_for(params.move.tasks)});
+         {blocks_for(params.move.tasks.count)});
 }
 
 bool check_permutations(const Tensor& perm, const IndexRows& rows, int64_t n, bool wait) {
@@ -49,7 +49,7 @@ bool check_permutations(const Tensor& perm, const IndexRows& rows, int64_t n, bo
   params.compare = compare;
   params.fail_on_device = !wait;
   launch("permute_check", {flags, perm}, params,
-         {std::min<int64_t>(ceil_div(params.indices, kUnitsPerPass), kMostBlocks)});
+         {blocks_for(ceil_div(params.indices, kUnitsPerPass))});
   if (!wait) return true;
   Tensor all = flags;
   const Tensor fault = copy_to_cpu(torch::stable::narrow(all, 0, 0, 1));

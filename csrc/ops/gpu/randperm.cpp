@@ -37,7 +37,7 @@ void randperm(const RandpermPlan& plan, const Tensor& keys, const std::optional<
   const int64_t shared_bytes =
       plan.sort ? sizeof(SortingRowTile) : tile_bytes(params.tasks, params.source);
   launch("randperm", {out, keys, lengths.value_or(keys)}, params,
-         {blocks_for(params.tasks), shared_bytes});
+         {blocks_for(params.tasks.count), shared_bytes});
 }
 
 }  // namespace batchops::gpu

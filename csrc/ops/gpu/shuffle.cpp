@@ -47,7 +47,7 @@ class Batch {
       source.name_hash = job.name_hash.value_or(0);
       Move& move = params.moves[i] = plan_move(job.plan, unit_bytes, &source, loops);
       buffers.add(job, move, keys);
-      params.block_ends[i] = grid.blocks += blocks_for(move.tasks);
+      params.block_ends[i] = grid.blocks += blocks_for(move.tasks.count);
       grid.shared_bytes = std::max(grid.shared_bytes, tile_bytes(move.tasks, source));
     }
     launch("shuffle_" + std::to_string(unit_bytes), buffers.list({keys}), params, grid);

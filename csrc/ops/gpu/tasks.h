@@ -11,10 +11,6 @@ RowSource plan_row_source(const Stream& stream, int64_t n, int64_t k, bool has_l
 // `source` is null if the rows are not drawn.
 Tasks plan_tasks(int64_t rows, int64_t row_items, int64_t pass_items, const RowSource* source);
 
-inline int64_t blocks_for(const Tasks& tasks) {
-  return std::min<int64_t>(tasks.count, kMostBlocks);
-}
-
 inline int64_t tile_bytes(const Tasks& tasks, const RowSource& source) {
   return tasks.tile_rows * source.row_words * sizeof(uint32_t);
 }

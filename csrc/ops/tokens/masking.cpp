@@ -7,10 +7,6 @@
 namespace batchops {
 namespace {
 
-Tensor contiguous_as(const Tensor& tensor, int32_t dtype) {
-  return dtype_code(tensor) == dtype && tensor.is_contiguous() ? tensor : copy_of(tensor, dtype);
-}
-
 int64_t* integers(const Tensor& tensor) { return static_cast<int64_t*>(tensor.data_ptr()); }
 
 Tensor checked_ids(const Tensor& ids, const Strided& view, const Keys& keys) {
@@ -19,9 +15,8 @@ Tensor checked_ids(const Tensor& ids, const Strided& view, const Keys& keys) {
   const Tensor widened = contiguous_as(ids, aoti_torch_dtype_int64());
   if (type == IntegerType::kUInt64 && !is_on_gpu(ids)) {  // on a GPU, looking would wait for it
     const int64_t width = view.rank() > 0 ? view.sizes[view.rank() - 1] : 1;
-    const int64_t *first = integers(widened), *last = first + widened.numel();
-    const int64_t at = std::find_if(first, last, [](int64_t id) { return id < 0; }) - first;
-    if (first + at != last) refuse_overflow({at / width, view.name}, at % width);
+    for (int64_t first = 0; first < widened.numel(); first += width)
+      require_no_wrapping(Ints(integers(widened) + first, width), {first / width, view.name});
   }
   return widened;
 }

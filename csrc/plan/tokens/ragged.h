@@ -24,6 +24,12 @@ struct Sample {
   refuse(sample, ": item ", item, " does not fit in int64");
 }
 
+// For ids that were converted from uint64.
+inline void require_no_wrapping(Ints ids, Sample sample) {
+  const auto wrapped = std::ranges::find_if(ids, [](int64_t id) { return id < 0; });
+  if (wrapped != ids.end()) refuse_overflow(sample, wrapped - ids.begin());
+}
+
 // A sequence held as an array, at any alignment.
 struct IdArray {
   const char* data;
@@ -43,9 +49,7 @@ struct IdArray {
       if (sizeof(Id) < sizeof(int64_t)) return widen(std::integral_constant<int, sizeof(Id)>{});
       if (length > 0) std::memcpy(out, data, length * sizeof(Id));
     });
-    if (type != IntegerType::kUInt64) return;
-    const int64_t* wrapped = std::find_if(out, out + length, [](int64_t id) { return id < 0; });
-    if (wrapped != out + length) refuse_overflow(sample, wrapped - out);
+    if (type == IntegerType::kUInt64) require_no_wrapping(Ints(out, length), sample);
   }
 };
 
