@@ -43,6 +43,8 @@ COLLATE = batchops.Collator(Tokenizer(), mlm_probability=0.5)
 CALLS = {
     "randperm_batched": lambda: batchops.randperm_batched(4, 9, k=3, lengths=PERM, sort=True),
     "shuffle": lambda: batchops.shuffle(X, 0, k=2),
+    "apply_permutation": lambda: batchops.apply_permutation(torch.ones(8), torch.arange(8), 0),
+    "invert_permutation": lambda: batchops.invert_permutation(PERM.short()),
     "permute_copy_": lambda: batchops.permute_copy_([X], [X], PERM, 0),
     "shuffle_weights_": lambda: batchops.shuffle_weights_({"a.rather.long.name.weight": X}),
     "laplacian": lambda: batchops.laplacian(NET, X).sum().backward(),
@@ -59,6 +61,8 @@ CALLS = {
     "bad type of sample": lambda: batchops.pack_sequences([*ROWS, "text"], 4),
     "bad k": lambda: batchops.randperm_batched(4, 9, k=10, lengths=PERM),
     "bad perm": lambda: batchops.permute_copy_([X], [X], PERM * 0, 0),
+    "bad perm met while moving": lambda: batchops.apply_permutation(torch.ones(8), [0] * 8, 0),
+    "bad perm to invert": lambda: batchops.invert_permutation(PERM * 0),
     "bad mode": lambda: batchops.shuffle_weights_({"weight": X}, conv="no such mode as this one"),
     "bad program": lambda: torch.ops.batchops.derivatives("no such program as this one", [X], []),
 }
