@@ -91,7 +91,7 @@ def measure(request, benchmark, work, contender):
     def run():
         prepared, contenders = prepare(work)
         call = contenders[contender]
-        prepared.check(contender, call())
+        prepared.run_and_check(contender, call)
         benchmark.group = f"{work.function} {work}"
         benchmark.extra_info.update(
             family=work.family,

@@ -1,7 +1,7 @@
 """Drawing and inverting permutations, beside torch, NumPy, Numba and JAX."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pytest
@@ -27,6 +27,10 @@ def in_numba(rows, n, k, dtype=np.int64):
     return torch.from_numpy(numba_peers.first_k(out, n, torch.get_num_threads()))
 
 
+def by_choice(rows, n, k):
+    return np.stack([RNG.choice(n, k, replace=False) for _ in range(rows)])
+
+
 def in_jax(rows, n):
     jax = pytest.importorskip("jax")
     if jax.default_backend() == "cpu":
@@ -37,12 +41,15 @@ def in_jax(rows, n):
 
 
 def fastest_draw(rows, n, k, device):
-    """What the peers of a shuffle draw their indices with."""
+    """The call that the peers of a shuffle draw their indices with."""
+    if device.type == "cpu" and rows * (k + 1000) < n / 20:
+        return lambda: torch.from_numpy(by_choice(rows, n, k))
     if rows == 1 and (n < 500 or device.type != "cpu"):
-        return torch.randperm(n, device=device)[None, :k]
+        whole = partial(torch.randperm, n, device=device)
+        return whole if k == n else lambda: whole()[:k]
     if device.type == "cpu" and rows * n > 100:
-        return in_numba(rows, n, k)
-    return by_sorting(rows, n, k, device)
+        return partial(in_numba, rows, n, k)
+    return partial(by_sorting, rows, n, k, device)
 
 
 @dataclass(eq=False)
@@ -93,7 +100,7 @@ class Draw(Workload):
         if k == n:
             peers["NumPy"] = lambda: self.in_numpy(np.tile(np.arange(n, dtype=kind), (rows, 1)))
         elif rows < 1000:
-            peers["NumPy"] = lambda: np.stack([RNG.choice(n, k, False) for _ in range(rows)])
+            peers["NumPy"] = partial(by_choice, rows, n, k)
         if self.sort:
             peers = {name: lambda draw=draw: np.sort(draw()) for name, draw in peers.items()}
         return ours | peers
@@ -124,6 +131,11 @@ class Invert(Workload):
     def perm(self):
         return batchops.randperm_batched(self.rows, self.n, dtype=self.dtype)
 
+    @cached_property
+    def indices(self):
+        return self.perm if self.dtype.itemsize >= 4 else self.perm.long()
+
+    @cached_property
     def positions(self):
         return torch.arange(self.n, dtype=self.dtype).expand(self.rows, self.n)
 
@@ -133,10 +145,10 @@ class Invert(Workload):
             lambda: torch.ops.batchops.invert_permutation(self.perm),
         ) | {
             "scatter_": lambda: torch.empty_like(self.perm).scatter_(
-                1, self.perm, self.positions()
+                1, self.indices, self.positions
             ),
             "Numba": lambda: numba_peers.invert(np.empty_like(perm := self.perm.numpy()), perm),
         }
 
     def check(self, contender, result):
-        assert torch.equal(torch.as_tensor(result).gather(1, self.perm), self.positions())
+        assert torch.equal(torch.as_tensor(result).gather(1, self.indices), self.positions)

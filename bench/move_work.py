@@ -11,7 +11,7 @@ import torch
 import batchops
 import numba_peers
 from index_work import RNG, fastest_draw
-from workload import LOOP, Workload, compiled, describe, draw_key, interfaces, lazily
+from workload import Workload, compiled, describe, draw_key, interfaces, lazily
 
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 LAYOUTS = {
@@ -56,6 +56,10 @@ class Move(Workload):
         return LAYOUTS[self.layout](self.filled, *self.shape).requires_grad_(self.backward)
 
     @cached_property
+    def array(self):
+        return as_array(self.x)
+
+    @cached_property
     def kept_shape(self):
         return self.shape[0], self.k or self.shape[1], self.shape[2]
 
@@ -67,53 +71,69 @@ class Move(Workload):
     def batch(self):
         return [self.shape[dim] for dim in self.per]
 
-    def draw(self):
-        rows = fastest_draw(math.prod(self.batch), self.shape[1], self.kept_shape[1], self.device)
-        return rows.view(*self.batch, -1)
-
     def spread(self, perm):
-        """`perm` as three dims that broadcast to the result."""
+        """`perm` as three dims, expanded to the result's."""
         a, b = (self.shape[dim] if dim in self.per else 1 for dim in (0, 2))
-        return perm.reshape(a, b, -1).mT
+        return perm.view(a, b, -1).mT.expand(self.kept_shape)
 
-    def gather(self, perm, out=None):
-        return torch.gather(self.x, 1, self.spread(perm).expand(self.kept_shape), out=out)
+    # A mover takes the tensor to write to, or None, and returns two calls: one brings a perm to the
+    # form that the other needs. Whatever else can be done once is done outside the timing.
 
-    def select(self, perm, out=None):
+    def gather(self, out):
+        if self.shape[2] == 1 and self.per:
+            x, out = self.x[..., 0], None if out is None else out[..., 0]
+            return lambda perm: perm, partial(torch.gather, x, 1, out=out)
+        return self.spread, partial(torch.gather, self.x, 1, out=out)
+
+    def select(self, out):
         a, n, b = self.shape
         if not self.per:  # torch is fastest without the dims of size 1
             ones = [dim for dim in (0, 2) if self.shape[dim] == 1]
-            out = None if out is None else out.squeeze(ones)
-            return torch.index_select(self.x.squeeze(ones), int(a > 1), perm, out=out)
-        rows = perm + torch.arange(0, a * n, n, device=self.device)[:, None]
+            x, out = self.x.squeeze(ones), None if out is None else out.squeeze(ones)
+            return torch.flatten, partial(torch.index_select, x, int(a > 1), out=out)
+        starts = torch.arange(0, a * n, n, device=self.device)[:, None]
         out = None if out is None else out.view(-1, b)
-        return torch.index_select(self.x.flatten(0, 1), 0, rows.flatten(), out=out)
+        return (
+            lambda perm: (perm + starts).view(-1),
+            lambda rows: torch.index_select(self.x.flatten(0, 1), 0, rows, out=out),
+        )
 
-    def take(self, perm, out=None):
+    def take(self, out):
         out = None if out is None else as_array(out)
-        return np.take(as_array(self.x), perm.numpy(), 1, out, mode="clip")
+        return lambda perm: perm.numpy().ravel(), partial(
+            self.array.take, axis=1, out=out, mode="clip"
+        )
 
-    def in_numba(self, perm, out=None):
-        x = as_array(self.x)
-        out = np.empty(self.kept_shape, x.dtype) if out is None else as_array(out)
-        perm = perm.expand(self.kept_shape[:2]).numpy()
-        if self.shape[2] == 1:
-            numba_peers.gather_entries(out[..., 0], x[..., 0], perm)
-        else:
-            numba_peers.gather_vectors(out, x, perm)
-        return out
+    def in_numba(self, out):
+        x, out = self.array, None if out is None else as_array(out)
+        kernel, shape = numba_peers.gather_vectors, self.kept_shape
+        form = lambda perm: perm.expand(shape[:2]).numpy()
+        if 2 in self.per:
+            kernel, form = numba_peers.gather_each_column, lambda perm: self.spread(perm).numpy()
+        elif shape[2] == 1:
+            kernel, shape = numba_peers.gather_entries, shape[:2]
+            x, out = x[..., 0], None if out is None else out[..., 0]
+
+        def move(perm):
+            result = np.empty(shape, x.dtype) if out is None else out
+            kernel(result, x, perm)
+            return result
+
+        return form, move
 
     def movers(self):
-        """Each takes `perm`, and a tensor to write to if there is one."""
         movers = {"gather": self.gather}
         if not self.per or (self.per == (0,) and self.shape[2] > 1):
             movers["index_select"] = self.select
         if self.device.type == "cpu" and not self.backward:
-            if not self.per:
-                movers["NumPy"] = self.take
-            if 2 not in self.per:
-                movers["Numba"] = self.in_numba
+            movers |= {"Numba": self.in_numba} | ({} if self.per else {"NumPy": self.take})
         return movers
+
+    def copying_back(self, move):
+        """`move`, which makes a new tensor or array, followed by a copy into x."""
+        if isinstance(move(), torch.Tensor):
+            return lambda: self.x.copy_(move().view(self.shape))
+        return lambda: self.x.copy_(torch.from_numpy(move()).view(self.dtype).view(self.shape))
 
     def with_backward(self, contenders):
         def step(forward):
@@ -124,8 +144,18 @@ class Move(Workload):
             return contenders
         return {name: partial(step, forward) for name, forward in contenders.items()}
 
+    def peers(self, build):
+        return {name: lazily(build, mover) for name, mover in self.movers().items()}
 
-class Shuffle(Move):
+
+class Drawn(Move):
+    def draw_and_move(self, mover):
+        draw = fastest_draw(math.prod(self.batch), self.shape[1], self.kept_shape[1], self.device)
+        form, move = mover(None)
+        return lambda: move(form(draw()))
+
+
+class Shuffle(Drawn):
     function = "shuffle"
 
     def contenders(self):
@@ -133,34 +163,23 @@ class Shuffle(Move):
             lambda: batchops.shuffle(self.x, 1, per=self.per, k=self.k),
             lambda: OPS.shuffle(self.x, draw_key(self.device), [1], self.per, self.k),
         )
-        peers = {name: lambda move=move: move(self.draw()) for name, move in self.movers().items()}
-        return self.with_backward(ours | peers)
+        return self.with_backward(ours | self.peers(self.draw_and_move))
 
 
-@dataclass(eq=False)
-class ShuffleInPlace(Move):
-    with_loop: bool = False
-
+class ShuffleInPlace(Drawn):
     function = "shuffle_"
-
-    def move_and_copy_back(self, move):
-        self.x.copy_(torch.as_tensor(move(self.draw())).view(self.dtype).view(self.shape))
-
-    def in_a_loop(self):
-        perms = torch.stack([torch.randperm(self.shape[1]) for _ in range(self.shape[0])])
-        self.x.copy_(self.gather(perms))
 
     def contenders(self):
         contenders = interfaces(
             lambda: batchops.shuffle_(self.x, 1, per=self.per),
             lambda: OPS.shuffle_(self.x, draw_key(self.device), [1], self.per),
-        ) | {name: partial(self.move_and_copy_back, move) for name, move in self.movers().items()}
+        ) | self.peers(lambda mover: self.copying_back(self.draw_and_move(mover)))
         a, _, b = self.shape
         if self.device.type == "cpu" and math.prod(self.batch) == a * b:
-            contenders["NumPy"] = lambda: RNG.permuted(x := as_array(self.x), axis=1, out=x)
+            contenders["NumPy"] = lambda: RNG.permuted(self.array, axis=1, out=self.array)
             if b == 1:
-                contenders["Numba"] = lambda: numba_peers.shuffle_each_row(as_array(self.x)[..., 0])
-        return contenders | ({LOOP: self.in_a_loop} if self.with_loop else {})
+                contenders["Numba"] = lambda: numba_peers.shuffle_each_row(self.array[..., 0])
+        return contenders
 
 
 class Stored(Move):
@@ -168,14 +187,14 @@ class Stored(Move):
     def perm(self):
         return batchops.randperm_batched(self.batch, self.shape[1], k=self.k, device=self.device)
 
-    @cached_property
-    def expected(self):
-        return self.gather(self.perm).detach()
+    def move(self, mover, out=None):
+        form, move = mover(out)
+        return partial(move, form(self.perm))
 
-    def check(self, contender, result):
-        if not self.backward:
-            result = result if isinstance(result, torch.Tensor) else torch.tensor(np.array(result))
-            assert torch.equal(result.view(self.dtype).view(self.kept_shape), self.expected)
+    def require_equal(self, result, source):
+        result = result if isinstance(result, torch.Tensor) else torch.tensor(np.array(result))
+        expected = source.gather(1, self.spread(self.perm))
+        assert torch.equal(result.view(self.dtype).view(self.kept_shape), expected)
 
 
 class Apply(Stored):
@@ -184,8 +203,9 @@ class Apply(Stored):
     def in_jax(self):
         jax = pytest.importorskip("jax")
         jax.config.update("jax_enable_x64", self.dtype.itemsize == 8)
-        cpu = jax.devices("cpu")[0]
-        x, perm = jax.device_put((as_array(self.x), self.spread(self.perm).int().numpy()), cpu)
+        a, b = (None if dim in self.per else 1 for dim in (0, 2))
+        perm = self.spread(self.perm)[:a, :, :b].int().numpy()
+        x, perm = jax.device_put((self.array, perm), jax.devices("cpu")[0])
         take = jax.jit(partial(jax.numpy.take_along_axis, axis=1, mode="promise_in_bounds"))
         return lambda: take(x, perm).block_until_ready()
 
@@ -193,45 +213,59 @@ class Apply(Stored):
         contenders = interfaces(
             lambda: batchops.apply_permutation(self.x, self.perm, 1, per=self.per),
             lambda: OPS.apply_permutation(self.x, self.perm, [1], self.per),
-        ) | {name: lambda move=move: move(self.perm) for name, move in self.movers().items()}
-        contenders["compiled gather"] = lazily(compiled, contenders["gather"])
+        ) | self.peers(self.move)
+        contenders["compiled gather"] = lazily(
+            compiled, lambda: self.x.gather(1, self.spread(self.perm))
+        )
         if self.device.type == "cpu" and self.layout == "contiguous" and not self.backward:
             contenders["JAX"] = lazily(self.in_jax)  # which has no strided arrays
         return self.with_backward(contenders)
+
+    def check(self, contender, result):
+        if not self.backward:
+            self.require_equal(result, self.x)
 
 
 @dataclass(eq=False)
 class Copy(Stored):
     in_place: bool = False
+    checked: bool = True
     against_plain_copy: bool = False
 
     function = "permute_copy_"
 
     def __str__(self):
-        return super().__str__() + " in place" * self.in_place
+        return super().__str__() + " in place" * self.in_place + " unchecked" * (not self.checked)
 
     @cached_property
     def dst(self):
         return self.x if self.in_place else self.out
 
-    def move(self, mover):
-        if not self.in_place:
-            return mover(self.perm, self.out)
-        return self.x.copy_(torch.as_tensor(mover(self.perm)).view(self.dtype).view(self.shape))
-
-    def through_op(self):
-        OPS.permute_copy_([self.dst], [self.x], self.perm, [1], self.per)
-        return self.dst
+    def line_by_line(self):
+        perm, threads = self.perm.expand(self.shape[:2]).numpy(), torch.get_num_threads()
+        return partial(numba_peers.gather_entries_in_place, self.array[..., 0], perm, threads)
 
     def contenders(self):
         ours = interfaces(
-            lambda: batchops.permute_copy_(self.dst, self.x, self.perm, 1, per=self.per),
-            self.through_op,
+            lambda: batchops.permute_copy_(
+                self.dst, self.x, self.perm, 1, per=self.per, check=self.checked
+            ),
+            lambda: OPS.permute_copy_(
+                [self.dst], [self.x], self.perm, [1], self.per, [], False, self.checked
+            ),
         )
         if self.against_plain_copy:
             return ours | {"plain copy_": lambda: self.out.copy_(self.x)}
-        return ours | {name: partial(self.move, mover) for name, mover in self.movers().items()}
+        if not self.in_place:
+            return ours | self.peers(lambda mover: self.move(mover, self.out))
+        peers = self.peers(lambda mover: self.copying_back(self.move(mover)))
+        if self.device.type == "cpu" and self.shape[2] == 1:
+            peers["Numba in place"] = lazily(self.line_by_line)
+        return ours | peers
 
-    def check(self, contender, result):
-        if not self.in_place and contender != "plain copy_":
-            super().check(contender, result)
+    def run_and_check(self, contender, call):
+        before = self.x.clone()
+        self.out.zero_()
+        call()
+        if contender != "plain copy_":
+            self.require_equal(self.dst.contiguous(), before)

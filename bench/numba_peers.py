@@ -60,9 +60,34 @@ def invert(out, perm):
 
 @parallel
 def gather_entries(out, x, perm):
-    for row in numba.prange(len(out)):
-        for i in range(out.shape[1]):
-            out[row, i] = x[row, perm[row, i]]
+    rows, k = out.shape
+    parts = 1 if rows >= 16 else 16
+    for task in numba.prange(rows * parts):
+        row, part = task // parts, task % parts
+        to, source, indices = out[row], x[row], perm[row]
+        for i in range(np.uint64(k * part // parts), np.uint64(k * (part + 1) // parts)):
+            to[i] = source[np.uint64(indices[i])]
+
+
+@parallel
+def gather_entries_in_place(x, perm, threads):
+    rows, n = x.shape
+    for thread in numba.prange(threads):
+        line = np.empty(n, x.dtype)
+        for row in range(thread * rows // threads, (thread + 1) * rows // threads):
+            for i in range(n):
+                line[i] = x[row, i]
+            for i in range(n):
+                x[row, i] = line[np.uint64(perm[row, i])]
+
+
+@parallel
+def gather_each_column(out, x, perm):
+    k = out.shape[1]
+    for position in numba.prange(len(out) * k):
+        row, i = position // k, position % k
+        for column in range(out.shape[2]):
+            out[row, i, column] = x[row, np.uint64(perm[row, i, column]), column]
 
 
 @parallel

@@ -35,6 +35,8 @@ MATRICES = [(1024, 1024), (4096, 4096), (50_000, 768)]
     ShuffleInPlace((1, 4096 * 4096, 1)),
     ShuffleWeights(VGG19_CHANNELS, with_loop=True),
     Apply((4096, 196, 1), per=(0,)),
+    *(Copy((4096, 196, 1), per=(0,), checked=checked) for checked in (True, False)),
+    *(Copy((1, 10**6, 1), checked=checked) for checked in (True, False)),
     *(Copy((1, *shape), against_plain_copy=True) for shape in MATRICES),
     *(Copy((1, *shape), in_place=True) for shape in MATRICES),
     *(Copy((*shape, 1)) for shape in MATRICES),
@@ -47,6 +49,32 @@ MATRICES = [(1024, 1024), (4096, 4096), (50_000, 768)]
     Growth(*(Copy((rows, 4096, 1)) for rows in (4096, 40_960))),
 )
 def test_usual(measure):
+    measure()
+
+
+def on_gpus_only(work):
+    work.device_types = ("cuda", "mps")
+    return work
+
+
+@pytest.mark.usual(
+    *map(
+        on_gpus_only,
+        [
+            *(Draw(*shape) for shape in [(262_144, 9), (8192, 196), (2048, 1024), (64, 50_000)]),
+            *(Draw(1, 10**digits) for digits in (6, 7, 8)),
+            *(ShuffleInPlace((512 * 512, side**2, 1), per=(0,)) for side in (3, 5, 7)),
+            ShuffleWeights(VGG19_CHANNELS),
+            *(
+                Copy((1, *shape), checked=checked, against_plain_copy=True)
+                for shape in [(16_384, 16_384), (500_000, 256)]
+                for checked in (False, True)
+            ),
+        ],
+    )
+)
+def test_gpu_targets(measure):
+    """3x for draws, 5x for conv kernels, 1 ms for VGG19, and 0.8x a plain copy for rows."""
     measure()
 
 
@@ -87,7 +115,9 @@ def randperm_batched(rng):
 
 
 def invert_permutation(rng):
-    return Invert(*rows_and_length(rng), rng.choice([torch.int64, torch.int64, torch.int32]))
+    rows, n = rows_and_length(rng)
+    dtypes = [torch.int64, torch.int64, torch.int32, torch.int16 if n < 2**15 else torch.int32]
+    return Invert(rows, n, rng.choice(dtypes))
 
 
 def shuffle(rng):

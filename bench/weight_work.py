@@ -46,7 +46,9 @@ class ShuffleWeights(Workload):
             shuffle(weight.view(weight.shape[: DIMS_BEFORE_A_ROW[self.mode]].numel(), -1))
 
     def by_gather(self, rows):
-        rows.copy_(rows.gather(1, fastest_draw(*rows.shape, rows.shape[1], self.device)))
+        rows.copy_(
+            rows.gather(1, fastest_draw(*rows.shape, rows.shape[1], self.device)().view_as(rows))
+        )
 
     def by_index_select(self):
         dim = ("rows", "columns").index(self.mode)

@@ -29,6 +29,9 @@ class Workload:
     def check(self, contender, result):
         """Raises if `result` is wrong."""
 
+    def run_and_check(self, contender, call):
+        self.check(contender, call())
+
 
 class Growth(Workload):
     """batchops against itself on a workload of ten times the items, to show linear time."""

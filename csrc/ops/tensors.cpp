@@ -156,9 +156,8 @@ Tensor allocate(Ints shape, int32_t dtype, Device device) {
 
 Tensor allocate_like(const Tensor& tensor, Ints shape) {
   const int64_t rank = tensor.dim();
-  const bool channels_last = (rank == 4 || rank == 5) && std::ssize(shape) == rank &&
-                             tensor.size(1) > 1 && tensor.stride(1) == 1 &&
-                             tensor.stride(rank - 1) > 1;
+  const bool channels_last = (rank == 4 || rank == 5) && shape.size() >= 4 && tensor.size(1) > 1 &&
+                             tensor.stride(1) == 1 && tensor.stride(rank - 1) > 1;
   return allocate_dense(shape, dtype_code(tensor), device_of(tensor), channels_last);
 }
 

@@ -30,10 +30,11 @@ for tool in memcheck racecheck synccheck; do
     --tool $tool --error-exitcode 1 --kernel-name kns=batchops "$python" -m pytest -q \
     tests/gpu/test_cuda.py -k small_cases --require-gpu cuda
 done
-bench=("$python" -m pytest -q --device cuda --benchmark-max-time 0.05 --benchmark-columns median)
-stage "permutation targets" 55 "${bench[@]}" bench/test_gpu_permutations.py
-stage "derivative targets" 90 "${bench[@]}" bench/test_derivatives.py \
-  -k "(test_jacobian or laplacian) and not 256 and not float64 and not 12-64"
+bench=("$python" -m pytest -q --device cuda --seconds 0.05)
+stage "permutation targets" 55 "${bench[@]}" bench/test_permutations.py \
+  -k "gpu_targets and not compiled and not JAX and not ops"
+stage "derivative targets" 90 "${bench[@]}" bench/test_derivatives.py -m usual \
+  -k "(jacobian or laplacian) and not (parameter or 256 or float64 or 12-64 or loop or compiled)"
 
 if ((${#failed[@]})); then
   printf 'FAILED: %s\n' "${failed[@]}"

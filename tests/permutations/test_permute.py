@@ -177,7 +177,7 @@ def test_lists_are_copied_in_order_with_their_own_dims():
 @pytest.mark.parametrize("invert", [invert_permutation, scatter_positions])
 @pytest.mark.parametrize("shape", [(0,), (1,), (5, 0), (0, 5), (3, 4, 200), (2, 70_000), (70_000,)])
 def test_invert_permutation_equals_argsort(rng, invert, shape):
-    for _ in range(3):
+    for _ in range(8):
         perm = random_perm(rng, shape[:-1], shape[-1])
         assert same_bits(invert(perm), perm.argsort().to(perm.dtype))
 

@@ -32,6 +32,16 @@ def sample_arguments():
             (torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), key, [1], [], 2),
         ),
         (ops.shuffle, (leaf, key, [2, 0], [1], 4)),
+        (
+            ops.shuffle,
+            (
+                torch.randn(2, 3, 4, 5, 6).to(memory_format=torch.channels_last_3d),
+                key,
+                [3, 4],
+                [],
+                7,
+            ),
+        ),
         (ops.shuffle_, (x, key, [1], [0])),
         (ops.shuffle_weights_, ([x, x[0].clone()], key, ["a", "b"], "kernel", "unit")),
         (ops.apply_permutation, (leaf, perm[:, :2], [1], [0])),

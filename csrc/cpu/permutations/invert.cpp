@@ -15,30 +15,53 @@ Position copy_and_find_largest(Out* __restrict to, const Position* from, int64_t
   return largest;
 }
 
-// Positions are scattered to scratch, where they take half the cache that int64 would.
 template <typename Position, typename Index>
-void invert_rows(const IndexRows& perm, PackedRows<Index> indices, int64_t begin, int64_t end,
-                 bool share_rows, void* out) {
+void scatter_positions(Position* positions, PackedRows<Index> indices, RowSlice slice, int64_t n,
+                       int64_t first_position) {
+  scan_slice(indices, slice, n, Unchecked::marker(), [=](int64_t row) {
+    return [=, to = positions + row * n](int64_t i, uint64_t index) {
+      to[index] = first_position + i;
+    };
+  });
+}
+
+// `slice` is whole rows that fit a tile, or a part of one row.
+template <typename Position>
+void scatter_positions(Position* positions, const IndexRows& perm, RowSlice slice) {
+  const int64_t n = perm.count, end = slice.first + slice.count;
+  const bool done = visit_packed_rows(perm, n, [&](auto indices) {
+    scatter_positions(positions, indices.from(slice.first_row),
+                      {0, slice.rows, slice.first, slice.count}, n, 0);
+  });
+  for (int64_t first = slice.first; !done && first < end; first += kIndicesPerTile) {
+    const int64_t count = std::min(kIndicesPerTile, end - first);
+    Position tile[kIndicesPerTile];
+    read_rows(perm, {slice.first_row, slice.rows, first, count}, n, tile);
+    scatter_positions(positions, PackedRows<Position>{tile, count}, {0, slice.rows, 0, count}, n,
+                      first);
+  }
+}
+
+// Positions are scattered to scratch, where they take half the cache that int64 would.
+template <typename Position>
+void invert_rows(const IndexRows& perm, int64_t begin, int64_t end, void* out) {
   constexpr Position kUnnamed = ~Position{0};
   constexpr int64_t kShortestSharedPass = 32 << 10;
   const int64_t n = perm.count;
   const int64_t tile_rows = std::clamp<int64_t>(kIndicesPerTile / 2 / n, 1, end - begin);
   const Scratch<Position> scratch(tile_rows * n);
   Position* const positions = scratch.data();
-  const auto place = [=](int64_t row) {
-    return [to = positions + row * n](int64_t i, uint64_t index) { to[index] = i; };
-  };
+  const bool share_row = perm.rows == 1;
+  const bool share_scatter = share_row && n * int64_t{sizeof(Position)} >= kShortestSharedScatter;
 
   for (int64_t row = begin; row < end; row += tile_rows) {
     const int64_t rows = std::min(tile_rows, end - row), size = rows * n;
-    const int64_t grain = share_rows ? kShortestSharedPass : size;
+    const int64_t grain = share_row ? kShortestSharedPass : size;
     parallel_for(size, grain, [&](int64_t first, int64_t last) {
       std::fill(positions + first, positions + last, kUnnamed);
     });
-    const bool share_scatter =
-        share_rows && n * int64_t{sizeof(Position)} >= kShortestSharedScatter;
     parallel_for(n, share_scatter ? grain : n, [&](int64_t first, int64_t last) {
-      scan_slice(indices.from(row), {0, rows, first, last - first}, n, Unchecked::marker(), place);
+      scatter_positions(positions, perm, {row, rows, first, last - first});
     });
     parallel_for(size, grain, [&](int64_t first, int64_t last) {
       visit_integer_type(perm.type, [&]<typename Out>(Out) {
@@ -50,28 +73,14 @@ void invert_rows(const IndexRows& perm, PackedRows<Index> indices, int64_t begin
   }
 }
 
-template <typename Index>
-void invert_packed(const IndexRows& perm, PackedRows<Index> indices, void* out) {
-  const auto invert =
-      perm.count <= kLongestNarrowRow ? invert_rows<uint32_t, Index> : invert_rows<uint64_t, Index>;
-  if (perm.rows == 1) return invert(perm, indices, 0, 1, /*share_rows=*/true, out);
-  parallel_for(perm.rows, ceil_div(8192, perm.count + 4), [&](int64_t begin, int64_t end) {
-    invert(perm, indices, begin, end, /*share_rows=*/false, out);
-  });
-}
-
 }  // namespace
 
 void invert(const IndexRows& perm, void* out) {
-  if (perm.rows == 0 || perm.count == 0) return;
-  const auto run = [&](auto indices) { invert_packed(perm, indices, out); };
-  if (visit_packed_rows(perm, perm.count, run)) return;
-  const Scratch<uint64_t> packed(perm.rows * perm.count);
-  parallel_for(perm.rows, ceil_div(8192, perm.count), [&](int64_t begin, int64_t end) {
-    read_rows(perm, {begin, end - begin, 0, perm.count}, perm.count,
-              packed.data() + begin * perm.count);
-  });
-  run(PackedRows<uint64_t>{packed.data(), perm.count});
+  if (perm.count == 0) return;
+  const auto invert_some =
+      perm.count <= kLongestNarrowRow ? invert_rows<uint32_t> : invert_rows<uint64_t>;
+  parallel_for(perm.rows, ceil_div(8192, perm.count + 4),
+               [&](int64_t begin, int64_t end) { invert_some(perm, begin, end, out); });
 }
 
 }  // namespace batchops::cpu

@@ -23,9 +23,9 @@ def _resized(x: Tensor, dim: list[int], length: int) -> Tensor:
     elif length != length_along(x, dim):
         first, *others = sorted(each % x.ndim for each in dim)
         shape[first] = length
-        return x.new_empty([size for each, size in enumerate(shape) if each not in others])
-    if x.ndim in (4, 5) and x.shape[1] > 1 and x.stride(1) == 1 and x.stride(-1) > 1:
-        layout = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+        shape = [size for each, size in enumerate(shape) if each not in others]
+    if x.ndim <= 5 and len(shape) >= 4 and x.shape[1] > 1 and x.stride(1) == 1 and x.stride(-1) > 1:
+        layout = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
         return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
     return x.new_empty(shape)
 
@@ -86,9 +86,14 @@ def _apply_permutation(
 ) -> Tensor:
     require_one_device(x=x, perm=perm)
     _require_first_k(perm.shape[-1], length_along(x, dim))
+    if inverse:
+        is_whole = perm.shape[-1] == length_along(x, dim)
+        torch._check_value(is_whole, lambda: "perm must be as long as dim, with inverse=True")
     if n is not None:
         torch._check_value(inverse, lambda: "n is only for inverse=True")
         _require_first_k(perm.shape[-1], n)
+        if len(dim) > 1:
+            torch._check_value(n == perm.shape[-1], lambda: "dim must be a single dim to spread")
     return _resized(x, dim, perm.shape[-1] if n is None else n)
 
 
