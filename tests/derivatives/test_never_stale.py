@@ -380,3 +380,34 @@ def test_threads():
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda k: batchops.jacobian(lambda x: k % 150 * net(x), X), range(400))
     assert_close(list(found), [k % 150 * expected for k in range(400)])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, number: torch.add(x, x.tanh(), alpha=number),
+        lambda x, number: torch.addcmul(x, x, x, value=number),
+        lambda x, number: nn.functional.pad(x, (1, 0), value=number - 1),
+        lambda x, number: nn.functional.leaky_relu(x, number),
+    ],
+)
+def test_a_number_given_as_a_tensor(use):
+    number, x = torch.tensor(1.0), points(4, 3)
+    model = lambda x: use(x, number)
+    for _ in range(2):
+        assert_close(batchops.value_and_jacobian(model, x)[0], model(x))
+        number.fill_(5)
+
+
+def test_columns_in_any_mutable_sequence():
+    model, x, wrt = chain(3, 2), points(4, 3), collections.deque([0])
+    for wrt[0] in (0, 2):
+        assert_close(
+            batchops.jacobian(model, x, wrt=wrt), batchops.jacobian(model, x)[..., [wrt[0]]]
+        )
+
+
+@pytest.mark.parametrize("model", [lambda x: x.narrow(1, 2, 5), lambda x: x[:, ::-1]])
+def test_what_torch_rejects_gets_no_answer(model):
+    with pytest.raises((RuntimeError, ValueError), match=r"exceeds|step"):
+        batchops.jacobian(model, points(4, 3))

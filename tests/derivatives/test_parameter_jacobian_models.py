@@ -63,3 +63,43 @@ def test_callables_and_frozen_parameters(activation):
     assert list(batchops.parameter_jacobian(lambda t: first(t), x)) == ["0.weight", "0.bias"]
     with pytest.raises(TypeError, match="no parameters"):
         batchops.parameter_jacobian(torch.sin, x)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, weight):
+        ctx.save_for_backward(h, weight)
+        return h @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        h, weight = ctx.saved_tensors
+        return grad @ weight.T, h.T @ grad
+
+
+INDIRECT_USES = {
+    "in a list": lambda s, h: h @ s.listed[0],
+    "a stored view": lambda s, h: h @ s.listed[1],
+    "a stored slice": lambda s, h: h * s.listed[2],
+    "in a custom Function": lambda s, h: Product.apply(h, s.listed[0]),
+    "handed back in a tuple": lambda s, h: (
+        h @ torch.broadcast_tensors(s.square.weight, s.square.weight)[0]
+    ),
+}
+
+
+@pytest.mark.parametrize("activation", [torch.tanh, torch.erf])
+@pytest.mark.parametrize("name", INDIRECT_USES)
+def test_every_use_of_a_parameter_counts(name, activation):
+    use = INDIRECT_USES[name]
+    model = around(lambda s, h: use(s, activation(s.square(h))), square=nn.Linear(6, 6))
+    weight, x = model.square.weight, points(3, 3)
+    model.listed = [weight, weight.T, weight[2]]
+    for _ in range(2):
+        expected = by_autograd(model, x, dict(model.named_parameters()))
+        assert_close(batchops.parameter_jacobian(model, x), expected)
+
+
+def test_a_method_of_an_unfused_mlp():
+    mlp, x = batchops.MLP([points(4, 3), points(2, 4)], None, torch.erf), points(2, 3)
+    assert_close(batchops.parameter_jacobian(mlp.__call__, x), batchops.parameter_jacobian(mlp, x))

@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, jacrev, vjp, vmap
+from torch.func import jacrev, vjp, vmap
 
 from batchops._derivatives.fused import prepare
 from batchops._derivatives.general import Method, differentiable, join_outputs
@@ -15,9 +15,7 @@ from batchops._derivatives.mlp import MLP
 from batchops._derivatives.program import Request
 from batchops._derivatives.reading import Fused, Reading
 from batchops._derivatives.repairs import saveable
-
-# Runs a model on some inputs with other tensors in the place of the chosen parameters.
-Substituted = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
+from batchops._derivatives.substitution import Substituted, is_view_of
 
 
 def own_parameters(model: Any) -> dict[str, Tensor] | None:
@@ -42,38 +40,14 @@ def find_parameters(model: Any, reading: Reading) -> dict[str, Tensor]:
     return named
 
 
-class _Caller(nn.Module):
-    def __init__(self, modules: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.held = nn.ModuleList(modules)
-
-    def forward(self, model: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
-        return model(*inputs)
-
-
-def substitute_parameters(model: Any, reading: Reading, chosen: Sequence[Tensor]) -> Substituted:
-    caller = _Caller(list(reading.reach.outermost_modules().values()))
-    names = {id(parameter): name for name, parameter in caller.named_parameters()}
-
-    def call(inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
-        new: dict[int, Any] = dict(zip(map(id, chosen), tensors, strict=True))
-        if isinstance(model, MLP):
-            weights, biases = ([new.get(id(t)) for t in ts] for ts in (model.weights, model.biases))
-            return MLP(weights, biases, model.activation)(*inputs)  # type: ignore[arg-type]
-        try:
-            return functional_call(caller, {names[key]: new[key] for key in new}, (model, inputs))
-        finally:
-            reading.reach.restore()  # or what it stores would hold torch.func's wrappers
-
-    return call
-
-
 def fuse_parameters(reading: Reading, chosen: Sequence[Tensor]) -> Fused | None:
     """A plan whose tensors are the chosen parameters followed by the reading's own."""
     if reading.traced is None:
         return None
     program, trace, replay = reading.traced.program, reading.traced.trace, reading.traced.replay
     count, contexts, operands = len(chosen), len(trace.contexts), reading.traced.operands()
+    if any(is_view_of(trace.tape.tensors[n], {*map(id, chosen)}) for n in replay.sources):
+        return None
     numbers = [trace.tape.number(tensor) for tensor in chosen]
     varies = [bool({*numbers} & {*trace.tape.replay([n]).sources}) for n in replay.wanted]
     if any(varies[:contexts]):
@@ -141,11 +115,13 @@ def _by_entry(
         offsets = [torch.zeros_like(parameter, requires_grad=True) for parameter in chosen]
         moved = [parameter + offset for parameter, offset in zip(chosen, offsets, strict=True)]
         y = join_outputs(call([x.clone() for x in inputs], moved), inputs[0].shape[:-1])
+        # A use that no substitution reached, in a custom Function, still leads to the parameter.
+        sources = [p if p.requires_grad else o for p, o in zip(chosen, offsets, strict=True)]
         if y.numel() == 0 or not y.requires_grad:
             return [parameter.new_zeros(y.shape + parameter.shape) for parameter in chosen]
         rows = [
             torch.autograd.grad(
-                entry, offsets, retain_graph=True, create_graph=tracked, materialize_grads=True
+                entry, sources, retain_graph=True, create_graph=tracked, materialize_grads=True
             )
             for entry in y.flatten()
         ]

@@ -13,9 +13,9 @@ from batchops._derivatives.parameters import (
     find_parameters,
     fuse_parameters,
     general_parameter_jacobians,
-    substitute_parameters,
 )
 from batchops._derivatives.reading import Reading
+from batchops._derivatives.substitution import substitute_parameters
 
 CACHE = GuardedCache(128)
 _find = CACHE.find
@@ -72,7 +72,7 @@ def evaluate_parameters(model: Callable[..., Any], inputs: tuple[Tensor, ...]) -
     plan = fuse_parameters(reading, chosen)
     results: Sequence[Tensor]
     if plan is None:
-        call = substitute_parameters(model, reading, chosen)
+        call = substitute_parameters(model, reading.reach, chosen)
         results = general_parameter_jacobians(call, inputs, chosen, reading.method)
     else:
         reading.remember(CACHE, (list(named), plan), chosen + reading.tensors)

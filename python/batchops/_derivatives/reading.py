@@ -110,6 +110,8 @@ class Reading:
         if isinstance(option, (list, tuple)):
             for element, at in zip(option, writer.elements(slot, len(option)), strict=True):
                 self._guard_option(element, at)
+        elif isinstance(option, Sequence) and not isinstance(option, (str, range)):
+            self._guard_option(tuple(option), writer.load(Op.APPLY, slot, tuple))
         elif hasattr(option, "tolist"):
             listed = writer.load(Op.APPLY, slot, type(option).tolist)
             self._guard_option(option.tolist(), listed)

@@ -45,6 +45,8 @@ def _feature_index(x: Symbol, index: Any) -> tuple[Any, ...]:
         if isinstance(part, slice):
             bounds = (part.start, part.stop, part.step)
             _integers([bound for bound in bounds if bound is not None])
+            if part.step is not None and part.step < 1:
+                raise Unfusable("its step is not positive")
         elif isinstance(part, (Tensor, np.ndarray, list, tuple, range)):
             parts[at] = _index_list(x.origin, part)
         elif part is not None and part is not ...:
@@ -89,6 +91,8 @@ def select(input: Symbol, dim: int, index: int) -> Symbol:
 def narrow(input: Symbol, dim: int, start: int, length: int) -> Symbol:
     start, length = _integers([start, length])
     start += input.shape[dim] if start < 0 else 0
+    if not 0 <= start <= start + length <= input.shape[dim]:
+        raise Unfusable("it reaches past the end of the dim")
     return _along(input, dim, slice(start, start + length))
 
 

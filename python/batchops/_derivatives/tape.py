@@ -91,7 +91,8 @@ class Tape:
         # A call like `.to(x.device)` hands back its argument for as long as the guards hold.
         if results and not (isinstance(result, Tensor) and id(result) in self._numbers):
             numbers = range(len(self.tensors), len(self.tensors) + len(results))
-            self._numbers.update(zip(map(id, results), numbers, strict=True))
+            for tensor, number in zip(results, numbers, strict=True):
+                self._numbers.setdefault(id(tensor), number)  # an argument keeps its number
             self.tensors += results
             args, kwargs = substitute(recorded, np.ndarray, np.copy)
             self._calls.append(_Call(function, args, kwargs, numbers))

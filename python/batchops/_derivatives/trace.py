@@ -78,6 +78,8 @@ class _Tracer(TorchFunctionMode):
         args, kwargs = self.blanks.replace((args, kwargs))
         tensors = collect((args, kwargs))
         result = self._apply_to(tensors, func, args, kwargs)
+        if self.effects.reads_values:  # a rule may too, when a number is given as a tensor
+            self.trace.unguarded = self.trace.unguarded or f"the result of {name_of(func)}"
         if func not in _DESCRIBES:
             self.blanks.note(func, tensors, result)
             note_uniform(self.trace, func, args, kwargs, result)
@@ -110,10 +112,9 @@ class _Tracer(TorchFunctionMode):
         result = self.trace.tape.run(EXACT.get(func, func), *args, **kwargs)
         if self.effects.writes:
             raise Unfusable("it writes to a tensor that does not depend on the inputs")
-        if self.effects.reads_values or (
-            tensors and not collect(result) and func not in _DESCRIBES
-        ):
-            self.trace.unguarded = self.trace.unguarded or f"the result of {name_of(func)}"
+        self.effects.reads_values |= (
+            bool(tensors) and not collect(result) and func not in _DESCRIBES
+        )
         return result
 
 
