@@ -33,7 +33,7 @@ CSRC, CUDA, METAL = Path("csrc"), Path("cuda"), Path("metal")
 # Each instruction set gets a library of its own, so the linker cannot merge an inline function
 # compiled for a wider set into code that must run on a narrower one. csrc/module/isa.cpp tests
 # the CPU for these same features.
-AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2"]
+AVX2 = ["-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 ISA_FLAGS: dict[str, list[str]] = (
     {"baseline": [], "avx2": AVX2, "avx512": AVX512}
@@ -172,7 +172,7 @@ class Build(cpp_extension.BuildExtension):
         if ext.name.startswith("batchops._ops_"):
             # The glue and the planners hold no vector code, so every instruction set shares them.
             ext.extra_objects = self.compiler.compile(
-                sources(CSRC / "ops", CSRC / "plan"),
+                sources(CSRC / "abi", CSRC / "ops", CSRC / "plan"),
                 output_dir=str(self.objects / "glue"),
                 extra_postargs=[*HOST_FLAGS, *TORCH_FLAGS],
             )

@@ -6,7 +6,7 @@
 #include <torch/csrc/stable/macros.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include "ops/text.h"
+#include "abi/text.h"
 
 namespace batchops::gpu {
 namespace {

@@ -31,8 +31,6 @@ BATCHOPS_INLINE uint32_t word_at(BATCHOPS_IN(PhiloxBlock<uint32_t>) block, uint3
   return i == 0 ? block.word[0] : i == 1 ? block.word[1] : i == 2 ? block.word[2] : block.word[3];
 }
 
-BATCHOPS_INLINE uint32_t lesser(uint32_t a, uint32_t b) { return a < b ? a : b; }
-
 template <typename Word>
 BATCHOPS_INLINE PhiloxBlock<Word> philox(BATCHOPS_IN(WordPair<Word>) key,
                                          BATCHOPS_IN(PhiloxBlock<Word>) counter) {

@@ -29,3 +29,9 @@
 #else
 #define BATCHOPS_UNROLL_BY_4 _Pragma("GCC unroll 4")
 #endif
+
+namespace batchops {
+
+BATCHOPS_INLINE uint32_t lesser(uint32_t a, uint32_t b) { return a < b ? a : b; }
+
+}  // namespace batchops

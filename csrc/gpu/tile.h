@@ -112,8 +112,6 @@ GPU_FUNCTION uint32_t quad_of(BATCHOPS_IN(Tile) tile, uint32_t item) {
   return item & ((1u << tile.quad_shift) - 1);
 }
 
-GPU_FUNCTION uint32_t least(uint32_t a, uint32_t b) { return a < b ? a : b; }
-
 #define GPU_FOR_LANES(name) GPU_UNROLL for (int name = 0; name < kLanes; ++name)
 
 // Each of these becomes one 16-byte access.

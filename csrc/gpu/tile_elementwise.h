@@ -39,7 +39,7 @@ GPU_FUNCTION void transfer(BATCHOPS_IN(Tile) tile, Cursor cursor, Command comman
       GPU_FOR_LANES(i) {
         const uint32_t sample = quad * kLanes + i;
         const T value =
-            read_entry<T>(tensor, tile.first_sample + least(sample, tile.samples - 1), column);
+            read_entry<T>(tensor, tile.first_sample + lesser(sample, tile.samples - 1), column);
         if (sample < tile.samples || command == Command::kLoadInput) values[i] += value;
       }
       write_quad(quad_at(tile, row, quad), values);

@@ -36,7 +36,7 @@ GPU_FUNCTION void stage_panel(BATCHOPS_IN(Tile) tile, BATCHOPS_IN(Operand) weigh
     const int64_t top = corner + (panel.column + column) * weights.column_step;
     T values[kLanes];
     GPU_FOR_LANES(i) {
-      const uint32_t row = panel.row + least(quad + i * panel.quads, panel.rows - 1);
+      const uint32_t row = panel.row + lesser(quad + i * panel.quads, panel.rows - 1);
       values[i] = weights.is_absent
                       ? T(1)
                       : read_real<T>(weights.data, top + row * weights.row_step, storage);
@@ -131,8 +131,8 @@ GPU_FUNCTION void product(BATCHOPS_IN(Tile) tile, Cursor cursor, Command command
   const uint32_t most_columns = uint32_t(tile.params->panel_depth);
   for (uint32_t row = 0; row < width; row += kPanelQuads * kLanes) {
     for (uint32_t column = 0; column < depth; column += most_columns) {
-      const uint32_t rows = least(width - row, kPanelQuads * kLanes);
-      const uint32_t columns = least(depth - column, most_columns);
+      const uint32_t rows = lesser(width - row, kPanelQuads * kLanes);
+      const uint32_t columns = lesser(depth - column, most_columns);
       const Panel panel = {row,    rows,    (rows + kLanes - 1) / kLanes,
                            column, columns, column + columns == depth};
       if (row > 0 || column > 0) block_barrier();
@@ -175,10 +175,10 @@ GPU_FUNCTION void sum_outer_products(BATCHOPS_IN(Tile) tile, BATCHOPS_IN(Operand
       for (uint32_t quad = 0; quad * kLanes < tile.samples; ++quad) {
         T x[kLanes][kLanes], y[kLanes];
         GPU_FOR_LANES(i) {
-          read_quad(quad_at(tile, left + least(row + i * down, outer.width - 1), quad), x[i]);
+          read_quad(quad_at(tile, left + lesser(row + i * down, outer.width - 1), quad), x[i]);
         }
         GPU_FOR_LANES(j) {
-          read_quad(quad_at(tile, right + least(column + j * across, outer.depth - 1), quad), y);
+          read_quad(quad_at(tile, right + lesser(column + j * across, outer.depth - 1), quad), y);
           GPU_FOR_LANES(i) { GPU_FOR_LANES(sample) sums[i][j] += x[i][sample] * y[sample]; }
         }
       }

@@ -4,6 +4,10 @@
 #include <string>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "module/bindings.h"
 
 namespace batchops {
@@ -15,7 +19,9 @@ std::vector<std::string> supported_isas() {
 #else
   std::vector<std::string> isas{"baseline"};
 #if defined(__x86_64__)
-  if (!(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+  unsigned unused, features = 0;  // __builtin_cpu_supports knows F16C only from Clang 19
+  __get_cpuid(1, &unused, &unused, &features, &unused);
+  if (!((features & bit_F16C) && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
         __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2"))) {
     return isas;
   }

@@ -1,7 +1,7 @@
 // The `key` argument of the random ops, each of which is a pure function of it.
 #pragma once
 
-#include "ops/tensors.h"
+#include "abi/tensors.h"
 #include "plan/randperm.h"
 
 namespace batchops {

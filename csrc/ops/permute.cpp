@@ -57,7 +57,7 @@ Tensor apply_permutation(Tensor x, Tensor perm, Dims dim, Dims per, bool inverse
 
 Tensor invert_permutation(Tensor perm) {
   const IndexRows rows = index_rows(perm);
-  Tensor result = allocate(describe(perm, "perm").sizes, dtype_code(perm));
+  Tensor result = allocate(shape_of(perm), dtype_code(perm));
   cpu::invert(rows, result.data_ptr());
   return result;
 }

@@ -1,17 +1,16 @@
 // The ops that draw a permutation and apply it in one pass.
 #include <set>
 
+#include "abi/text.h"
 #include "cpu/permutations/kernels.h"
 #include "ops/gpu/permutations.h"
 #include "ops/key.h"
-#include "ops/text.h"
 #include "plan/weights.h"
 
 namespace batchops {
 namespace {
 
 using Dims = std::vector<int64_t>;
-using gpu::Job;
 
 void run(std::span<const Job> jobs, const Keys& keys) {
   if (is_on_gpu(keys.tensor())) return gpu::shuffle(jobs, keys.tensor());

@@ -17,7 +17,6 @@ class FeatureLanes : public Tile<T> {
 
  public:
   using Tile<T>::plan;
-  using Tile<T>::items;
   using Tile<T>::samples;
   using Tile<T>::slots;
   using Tile<T>::workspace;
@@ -60,7 +59,7 @@ class FeatureLanes : public Tile<T> {
   }
 
   void product(const Instruction& instruction) {
-    const std::span<const Pair> pairs = items(plan.pairs, instruction);
+    const std::span<const Pair> pairs = items_of(plan.pairs, instruction);
     if (instruction.matrix.output != kNone) return multiply_by_own_matrices(instruction);
     const Weights<T> w = this->matrix(instruction);
     if (w.columns == 1) return scale_column(instruction, w);
@@ -123,7 +122,7 @@ class FeatureLanes : public Tile<T> {
   void finish_product(const Instruction& instruction, const T* results, int64_t begin,
                       int64_t end) const {
     const int64_t step = group_length(instruction.width), count = samples;
-    const std::span<const Pair> pairs = items(plan.pairs, instruction);
+    const std::span<const Pair> pairs = items_of(plan.pairs, instruction);
     for (int i = 0; i < std::ssize(pairs); ++i, results += count * step) {
       T* const to = slots[pairs[i].left];
       if (i < instruction.biased) {
@@ -154,7 +153,7 @@ class FeatureLanes : public Tile<T> {
     const int64_t corner =
         m.output * shape.rows * shape.columns + m.row * w.row_step + m.column * w.column_step;
     const int64_t step = group_length(w.rows), length = samples * step;
-    for (const Pair& pair : items(plan.pairs, instruction)) {
+    for (const Pair& pair : items_of(plan.pairs, instruction)) {
       T* const to = slots[pair.left];
       const FeatureProduct<T> product{
           w, m.transposed, samples, slots[pair.right], group_length(w.columns), to, step};
@@ -174,7 +173,7 @@ class FeatureLanes : public Tile<T> {
   // A product of depth one, as each first tangent is.
   void scale_column(const Instruction& instruction, const Weights<T> w) {
     const int64_t step = group_length(w.rows), count = samples;
-    const std::span<const Pair> pairs = items(plan.pairs, instruction);
+    const std::span<const Pair> pairs = items_of(plan.pairs, instruction);
     T* const column = workspace.left.take(2 * step);
     for (int64_t row = 0; row < w.rows; row += L) {
       store(column + row, column_vector(w, row));

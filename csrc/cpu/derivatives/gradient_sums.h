@@ -58,7 +58,7 @@ class GradientSums {
                 instruction.depth};
     if (sum.flipped) std::swap(block.rows, block.columns), std::swap(block.side, block.other_side);
     if (int64_t{block.rows} * block.columns < sum.size()) sum.start();
-    const std::span<const Pair> pairs = tile.items(tile.plan.pairs, instruction);
+    const std::span<const Pair> pairs = items_of(tile.plan.pairs, instruction);
     const size_t at_once = ceil_div(kDepth, tile.samples);
     for (size_t done = 0; done < pairs.size(); done += at_once) {
       block.accumulate = std::exchange(sum.started, true);

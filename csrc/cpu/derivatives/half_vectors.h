@@ -36,7 +36,7 @@ BATCHOPS_INLINE Floats widened(Float16, Bits stored) {
 BATCHOPS_INLINE Bits narrowed(Float16, Floats value) {
   return Bits(_mm512_maskz_cvtps_ph(-1, value, _MM_FROUND_TO_NEAREST_INT));
 }
-#elif defined(__AVX2__) && defined(__F16C__)
+#elif defined(__F16C__)
 BATCHOPS_INLINE Floats widened(Float16, Bits stored) { return _mm256_cvtph_ps(__m128i(stored)); }
 
 BATCHOPS_INLINE Bits narrowed(Float16, Floats value) {

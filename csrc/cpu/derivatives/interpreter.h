@@ -68,10 +68,10 @@ class Interpreter {
     }
     const int target = instruction.targets[0];
     if (instruction.op == Op::kSum) {
-      return sum_terms(tile.items(plan_.terms, instruction), slots, slots[target], length);
+      return sum_terms(items_of(plan_.terms, instruction), slots, slots[target], length);
     }
     std::fill_n(slots[target], length, T(0));
-    for (const Piece& piece : tile.items(plan_.pieces, instruction)) {
+    for (const Piece& piece : items_of(plan_.pieces, instruction)) {
       for (int64_t group = 0; group < tile.groups; ++group) {
         const T* __restrict from = tile.at({piece.source, piece.from}, group);
         T* __restrict to = tile.at({target, piece.to}, group);

@@ -92,7 +92,7 @@ void run_parameter_jacobian(const Plan& plan, const Batch<T>& batch, Ints chosen
       const int64_t rows = batch.parameters[m.parameter].rows;
       const int64_t step = batch.parameters[m.parameter].columns;
       const int64_t corner = (instruction.output * rows + m.row) * step + m.column;
-      for (const Pair pair : Layout::items(plan.pairs, instruction)) {
+      for (const Pair pair : items_of(plan.pairs, instruction)) {
         Outers<T> o{tile.slots[pair.left],
                     tile.slots[pair.right],
                     tile.samples,

@@ -28,7 +28,6 @@ class SampleLanes : public Tile<T> {
 
  public:
   using Tile<T>::plan;
-  using Tile<T>::items;
   using Tile<T>::samples;
   using Tile<T>::slots;
   using Tile<T>::groups;
@@ -86,7 +85,7 @@ class SampleLanes : public Tile<T> {
   void product(const Instruction& instruction) {
     const Weights<T> w = this->matrix(instruction);
     Matmul<T> matmul{w.rows, w.columns, w.data, w.row_step, w.column_step, L, L};
-    const Pair* pair = items(plan.pairs, instruction).data();
+    const Pair* pair = items_of(plan.pairs, instruction).data();
     int64_t group = 0;
     const auto next = [&](int) {
       const int64_t offset = group * w.rows * L;

@@ -103,11 +103,6 @@ struct Tile {
 
   void clear_loaded_slots() { std::fill(slots[0], slots[plan.loaded_slots], T(0)); }
 
-  template <typename Item>
-  static std::span<const Item> items(const std::vector<Item>& all, const Instruction& of) {
-    return {all.data() + of.begin, all.data() + of.end};
-  }
-
   Weights<T> matrix(const Instruction& of) const {
     static constexpr T kOne = 1;
     if (of.matrix.parameter == derivatives::kOnes) return {&kOne, of.width, of.depth, 0, 0};
@@ -126,7 +121,7 @@ struct Tile {
     DotOperands<T>& dots = workspace.dots;
     dots.rows.clear(), dots.sources.clear(), dots.results.clear();
     for (int i = 0; i < of.width; ++i) dots.rows.push_back(slots[plan.rows[of.source + i]]);
-    for (const Pair& pair : items(plan.pairs, of)) {
+    for (const Pair& pair : items_of(plan.pairs, of)) {
       dots.sources.push_back(slots[pair.right]);
       dots.results.push_back(slots[pair.left]);
     }

@@ -7,22 +7,12 @@
 #include <type_traits>
 #include <vector>
 
+#include "abi/tensors.h"
 #include "cpu/derivatives/halves.h"
 #include "cpu/derivatives/kernels.h"
 #include "cpu/derivatives/recycled.h"
-#include "ops/tensors.h"
 
 namespace batchops::derivatives {
-
-inline Ints shape_of(const Tensor& tensor) {
-  const auto sizes = tensor.sizes();
-  return {sizes.data(), sizes.size()};
-}
-
-inline Ints strides_of(const Tensor& tensor) {
-  const auto strides = tensor.strides();
-  return {strides.data(), strides.size()};
-}
 
 inline int64_t product_of(Ints sizes) {
   int64_t product = 1;

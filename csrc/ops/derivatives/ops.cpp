@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <memory>
 
+#include "abi/text.h"
 #include "ops/derivatives/operands.h"
 #include "ops/gpu/derivatives/run.h"
-#include "ops/text.h"
 #include "plan/derivatives/cache.h"
 
 namespace batchops::derivatives {

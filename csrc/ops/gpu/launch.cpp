@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "ops/text.h"
+#include "abi/text.h"
 
 namespace batchops::gpu {
 

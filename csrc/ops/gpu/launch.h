@@ -1,8 +1,8 @@
 // Starts a kernel on whichever GPU holds its buffers.
 #pragma once
 
+#include "abi/tensors.h"
 #include "gpu/params.h"
-#include "ops/tensors.h"
 #include "plan/nest.h"
 
 namespace batchops::gpu {

@@ -1,7 +1,7 @@
 // The launcher of the masking kernel.
 #pragma once
 
-#include "ops/tensors.h"
+#include "abi/tensors.h"
 #include "plan/tokens/masking.h"
 
 namespace batchops::gpu {

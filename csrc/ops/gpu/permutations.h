@@ -1,22 +1,13 @@
 // The launchers of the permutation kernels. Each takes a plan that csrc/plan has checked.
 #pragma once
 
-#include "ops/tensors.h"
-#include "plan/permute.h"
-#include "plan/randperm.h"
+#include "abi/job.h"
 
 namespace batchops::gpu {
 
 // `keys`, `lengths` and `out` are contiguous.
 void randperm(const RandpermPlan& plan, const Tensor& keys, const std::optional<Tensor>& lengths,
               const Tensor& out);
-
-struct Job {
-  Tensor dst, src;
-  PermutePlan plan;
-  Stream stream{};
-  std::optional<uint64_t> name_hash{};
-};
 
 // Runs the jobs in order, as many in each launch as can go together.
 void shuffle(std::span<const Job> jobs, const Tensor& keys);

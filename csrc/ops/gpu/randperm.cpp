@@ -21,8 +21,7 @@ void randperm(const RandpermPlan& plan, const Tensor& keys, const std::optional<
   if (plan.sort && plan.k > kMostSortedEntries) {
     RandpermPlan unsorted = plan;
     unsorted.sort = false;
-    const Tensor rows =
-        allocate(describe(out, "out").sizes, aoti_torch_dtype_int64(), device_of(out));
+    const Tensor rows = allocate(shape_of(out), aoti_torch_dtype_int64(), device_of(out));
     randperm(unsorted, keys, lengths, rows);
     return copy_into(out, sorted_rows(rows));
   }

@@ -1,6 +1,6 @@
 // The ops that pad and join CPU tensors of different lengths.
+#include "abi/tensors.h"
 #include "cpu/tokens/kernels.h"
-#include "ops/tensors.h"
 
 namespace batchops {
 namespace {

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "plan/derivatives/program.h"
@@ -130,6 +131,11 @@ inline int64_t cost_per_sample(const Plan& plan) {
     if (once) cost += cost_per_sample(*once) / kUsualBatch;
   }
   return cost;
+}
+
+template <typename Item>
+std::span<const Item> items_of(const std::vector<Item>& all, const Instruction& of) {
+  return {all.data() + of.begin, all.data() + of.end};
 }
 
 }  // namespace batchops::derivatives

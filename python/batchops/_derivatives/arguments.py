@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchops._derivatives.program import Request
+from batchops._derivatives.program import RANKS, Request
 
-QUANTITIES = ("value", "jacobian", "divergence", "laplacian", "hessian_diagonal", "hessian")
+QUANTITIES = tuple(RANKS)
 Selection = int | slice | Sequence[int] | Tensor | None
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchops._derivatives.nested import substitute
 from batchops._derivatives.symbols import Symbol, Trace
-from batchops._derivatives.tape import substitute
 
 _FILLS: dict[object, float] = {
     **dict.fromkeys((torch.zeros, torch.empty, Tensor.new_zeros, Tensor.new_empty), 0),

@@ -186,7 +186,7 @@ def _record(model: Callable[..., Any], inputs: tuple[Tensor, ...], options: Sequ
         want, wrt, outputs = options
         request = make_request(want, wrt, outputs, inputs, width)
         fields = (request.want, request.wrt, request.outputs)  # noqa: F841
-        stubs = _stubs(output, [_shape(name, request) for name in want])
+        stubs = _stubs(output, [request.shape_of(name) for name in want])
         comptime(_plan_derivatives)
         return stubs
     named = own_parameters(model) or {}
@@ -209,8 +209,3 @@ def capture(
     for _ in range(1):
         results = _record(model, inputs, options)
     return results
-
-
-def _shape(name: str, request: Request) -> tuple[int, ...]:
-    rank = {"divergence": 0, "value": 1, "laplacian": 1, "hessian": 3}.get(name, 2)
-    return (len(request.outputs), len(request.wrt), len(request.wrt))[:rank]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from batchops._derivatives.tape import collect
+from batchops._derivatives.nested import collect
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _SWITCHES = ("train", "training", "dropout_p", "dropout")  # arguments that turn randomness off

@@ -20,7 +20,7 @@ from batchops._derivatives.once import RefuseBackward, explain_opaque
 from batchops._derivatives.program import Request
 from batchops._derivatives.repairs import Repairs
 
-Function = Callable[[Tensor], Tensor]
+TensorMap = Callable[[Tensor], Tensor]
 
 MODEL_LOCK = threading.RLock()  # held while a model or the compiler is changed for a moment
 
@@ -85,7 +85,7 @@ def join_outputs(output: Any, batch: Sequence[int]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-def on_columns(model: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Function, Tensor]:
+def on_columns(model: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[TensorMap, Tensor]:
     """The model as a function of one [*batch, in] tensor, and that tensor."""
     widths, dtypes = [x.shape[-1] for x in inputs], [x.dtype for x in inputs]
 
@@ -100,7 +100,7 @@ def on_columns(model: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Fun
     return function, torch.cat(list(inputs), -1)
 
 
-def pullback(function: Function, x: Tensor, probing: bool = False) -> tuple[Tensor, Function]:
+def pullback(function: TensorMap, x: Tensor, probing: bool = False) -> tuple[Tensor, TensorMap]:
     """Like vjp, but by plain autograd where possible, which takes any autograd.Function."""
     if torch._C._are_functorch_transforms_active():
         y, transformed = vjp(function, x)  # type: ignore[misc]
@@ -129,10 +129,10 @@ def _take(tensor: Tensor, columns: Sequence[int]) -> Tensor:
 
 
 # These give the value and the Jacobian, [*batch, out - skip, wrt], of all but `skip` outputs.
-Rows = Callable[[Function, Tensor, Sequence[int], int], tuple[Tensor, Tensor]]
+Rows = Callable[[TensorMap, Tensor, Sequence[int], int], tuple[Tensor, Tensor]]
 
 
-def _rows_by_vmap(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tuple[Tensor, Tensor]:
+def _rows_by_vmap(f: TensorMap, x: Tensor, wrt: Sequence[int], skip: int) -> tuple[Tensor, Tensor]:
     y, pull = vjp(f, x)[:2]
     if y.shape[-1] - skip > 2 * len(wrt):  # the pullback's own pullback pushes tangents forward
         push = vjp(lambda cotangent: pull(cotangent)[0], torch.zeros_like(y))[1]
@@ -142,7 +142,7 @@ def _rows_by_vmap(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tupl
     return y, _take(vmap(lambda e: pull(e.expand_as(y))[0])(seeds).movedim(0, -2), wrt)
 
 
-def _rows_by_loop(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tuple[Tensor, Tensor]:
+def _rows_by_loop(f: TensorMap, x: Tensor, wrt: Sequence[int], skip: int) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():
         y, pull = pullback(f, x)
         seeds = _basis(y, range(skip, y.shape[-1]))
@@ -150,7 +150,7 @@ def _rows_by_loop(f: Function, x: Tensor, wrt: Sequence[int], skip: int) -> tupl
 
 
 def _by_rows(
-    rows: Rows, function: Function, x: Tensor, request: Request, order: int
+    rows: Rows, function: TensorMap, x: Tensor, request: Request, order: int
 ) -> dict[str, Tensor]:
     def packed(x: Tensor) -> Tensor:
         y, jacobian = rows(function, x, request.wrt, 0)
@@ -168,7 +168,7 @@ def _order(request: Request) -> int:
     return 1 if {"value", "jacobian", "divergence"}.issuperset(request.want) else 2
 
 
-def _derive(function: Function, x: Tensor, request: Request, method: Method) -> dict[str, Tensor]:
+def _derive(function: TensorMap, x: Tensor, request: Request, method: Method) -> dict[str, Tensor]:
     if request.want == ("value",):
         return {"value": function(x)}
     order = _order(request)

@@ -212,16 +212,10 @@ def parameter_jacobian(
 
 def _fake_derivatives(text: str, inputs: Tensors, parameters: Tensors) -> Tensors:
     request = decode(text)[1]
-    out, wrt = len(request.outputs), len(request.wrt)
-    shapes = {
-        "value": (out,),
-        "jacobian": (out, wrt),
-        "divergence": (),
-        "laplacian": (out,),
-        "hessian_diagonal": (out, wrt),
-        "hessian": (out, wrt, wrt),
-    }
-    return [inputs[0].new_empty((*inputs[0].shape[:-1], *shapes[name])) for name in request.want]
+    return [
+        inputs[0].new_empty((*inputs[0].shape[:-1], *request.shape_of(name)))
+        for name in request.want
+    ]
 
 
 def _fake_backward(

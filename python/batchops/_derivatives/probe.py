@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from batchops._derivatives.effects import DrawsRandomNumbers, Effects, locate, name_of
 from batchops._derivatives.exact import EXACT
-from batchops._derivatives.general import Function, Method, differentiable, on_columns, pullback
+from batchops._derivatives.general import Method, TensorMap, differentiable, on_columns, pullback
 from batchops._derivatives.mixing import (
     Result,
     comes_from,
@@ -22,10 +22,10 @@ from batchops._derivatives.mixing import (
     gradients_tell,
     values_mix,
 )
+from batchops._derivatives.nested import collect
 from batchops._derivatives.once import find_opaque_backward
 from batchops._derivatives.reach import Reach
 from batchops._derivatives.repairs import Repairs
-from batchops._derivatives.tape import collect
 
 _NEEDS = "per-sample derivatives need a model that treats each sample alone and is not random"
 _EXPORTS_VALUES = ("tolist", "numpy", "array", "data_ptr", "dlpack")
@@ -106,7 +106,7 @@ class _Watcher(Repairs):
         return result
 
     @contextlib.contextmanager
-    def watch(self, function: Function) -> Iterator[Function]:
+    def watch(self, function: TensorMap) -> Iterator[TensorMap]:
         """Gives `function` under watch, and afterwards puts the model back as it was."""
 
         def watched(x: Tensor) -> Tensor:
@@ -149,12 +149,12 @@ class _Watcher(Repairs):
         return Method(not plain, self.inexact, self.mended, compiled, opaque)
 
 
-def _evaluate(function: Function, x: Tensor, reach: Reach) -> Tensor:
+def _evaluate(function: TensorMap, x: Tensor, reach: Reach) -> Tensor:
     with _Watcher(reach, x.shape[:-1]).watch(function) as watched:
         return pullback(watched, x)[0]
 
 
-def _name_mixer(function: Function, x: Tensor, reach: Reach) -> str:
+def _name_mixer(function: TensorMap, x: Tensor, reach: Reach) -> str:
     if torch._C._are_functorch_transforms_active():
         return "it"
     watcher, x = _Watcher(reach, x.shape[:-1], keep_results=True), x.detach().requires_grad_()

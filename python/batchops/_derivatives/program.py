@@ -10,6 +10,16 @@ from dataclasses import dataclass
 
 MAX_STEPS = 4096  # as in csrc/plan/derivatives/program.cpp
 
+# Each quantity's dims are the first so many of [out, in, in].
+RANKS = {
+    "value": 1,
+    "jacobian": 2,
+    "divergence": 0,
+    "laplacian": 1,
+    "hessian_diagonal": 2,
+    "hessian": 3,
+}
+
 
 class Function(enum.IntEnum):
     """An elementwise function of x, with the meaning of its constants `a` and `b`."""
@@ -102,6 +112,10 @@ class Request:
     want: tuple[str, ...]
     wrt: tuple[int, ...]
     outputs: tuple[int, ...]
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of one sample's result."""
+        return (len(self.outputs), len(self.wrt), len(self.wrt))[: RANKS[name]]
 
 
 def runs_of(picks: Sequence[tuple[int, int]]) -> list[list[int]]:

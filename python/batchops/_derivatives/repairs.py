@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from batchops._derivatives.exact import ALWAYS_REPLACED, EXACT
-from batchops._derivatives.tape import collect, substitute
+from batchops._derivatives.nested import collect, substitute
 
 _TRACKS = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from batchops._derivatives import rules_math, rules_shape
+from batchops._derivatives.nested import collect, substitute
 from batchops._derivatives.rules import ELEMENTWISE, RULES, rule, spellings
 from batchops._derivatives.symbols import Symbol, Unfusable
-from batchops._derivatives.tape import collect, substitute
 
 _RULES: dict[object, Callable[..., Any]] = {}
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
 
+from batchops._derivatives.nested import substitute
 from batchops._derivatives.reach import Reach
-from batchops._derivatives.tape import substitute
 
 # Takes the inputs, and a tensor for each of the chosen parameters.
 Substituted = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]

@@ -14,12 +14,13 @@ from batchops._derivatives import rules_composite, rules_tensor  # noqa: F401  (
 from batchops._derivatives.blanks import Blanks
 from batchops._derivatives.effects import Effects, is_plain, locate, name_of
 from batchops._derivatives.exact import EXACT
+from batchops._derivatives.nested import collect
 from batchops._derivatives.program import MAX_STEPS, Program
 from batchops._derivatives.reach import Reach
 from batchops._derivatives.rules import IN_PLACE, RULES, spellings
 from batchops._derivatives.rules_turned import Turned, apply_turned
 from batchops._derivatives.symbols import Symbol, Trace, Unfusable
-from batchops._derivatives.tape import Replay, collect
+from batchops._derivatives.tape import Replay
 from batchops._derivatives.uniform import note_uniform
 
 _FACTS = ("shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_cuda")

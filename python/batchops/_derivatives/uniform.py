@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchops._derivatives.nested import collect, substitute
 from batchops._derivatives.rules import ELEMENTWISE, spellings
 from batchops._derivatives.symbols import Symbol, Trace
-from batchops._derivatives.tape import collect, substitute
 
 
 def _all(*names: str) -> set[object]:

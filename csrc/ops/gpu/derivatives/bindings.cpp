@@ -2,13 +2,6 @@
 
 namespace batchops::gpu {
 
-Tensor view_of(const Tensor& base, Ints shape, Ints strides, int64_t offset) {
-  AtenTensorHandle view;
-  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(base.get(), shape.size(), shape.data(),
-                                                        strides.data(), offset, &view));
-  return Tensor(view);
-}
-
 Bindings::Bindings(const Tensor& first)
     : is_metal_(platform_of(first) == Platform::kMetal), buffers_{first} {
   if (first.numel() == 0) buffers_[0] = allocate({}, dtype_code(first), device_of(first));
@@ -36,7 +29,7 @@ std::vector<Address> Bindings::add_all(std::span<Tensor> tensors, size_t first_r
   const Tensor pool = allocate({&length, 1}, dtype_code(tensors[i]), device_of(tensors[i]));
   const int64_t buffer = add(pool).buffer;
   for (; i < tensors.size(); used += tensors[i++].numel()) {
-    const Ints shape = describe(tensors[i], "tensor").sizes;
+    const Ints shape = shape_of(tensors[i]);
     std::vector<int64_t> strides(shape.size(), 1);
     for (size_t dim = shape.size(); dim-- > 1;) strides[dim - 1] = strides[dim] * shape[dim];
     const Tensor stand_in = view_of(pool, shape, strides, used);

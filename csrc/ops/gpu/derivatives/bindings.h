@@ -1,13 +1,10 @@
 // Gives a kernel any number of tensors, as addresses among its buffers.
 #pragma once
 
+#include "abi/tensors.h"
 #include "gpu/derivative_params.h"
-#include "ops/tensors.h"
 
 namespace batchops::gpu {
-
-// A view of `base` that starts `offset` elements after it.
-Tensor view_of(const Tensor& base, Ints shape, Ints strides, int64_t offset);
 
 class Bindings {
  public:

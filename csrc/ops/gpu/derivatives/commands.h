@@ -49,9 +49,4 @@ class CommandWriter {
   std::vector<uint32_t> words_{kAbsent};
 };
 
-template <typename Item>
-std::span<const Item> items_of(const std::vector<Item>& all, const derivatives::Instruction& of) {
-  return {all.data() + of.begin, all.data() + of.end};
-}
-
 }  // namespace batchops::gpu

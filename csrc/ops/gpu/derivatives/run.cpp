@@ -300,7 +300,7 @@ void run_in_float32(const Plan& plan, const PlanTensors& tensors) {
     for (Tensor& each : *list) each = copy_of(each, float32);
   }
   for (auto& [parameter, each] : widened.outers) {
-    each = allocate(describe(each, "result").sizes, float32, device_of(each));
+    each = allocate(shape_of(each), float32, device_of(each));
   }
   run_plan(plan, widened);
   for (const auto& [parameter, result] : tensors.outers) {
@@ -318,8 +318,7 @@ void run_plan(const Plan& plan, PlanTensors tensors) {
     require(parameter.numel() <= INT32_MAX, "parameters must have under 2^31 entries on a GPU");
   }
   const int64_t batch_dims = like.dim() - 1;
-  const int64_t samples =
-      checked_product(describe(like, "inputs").sizes.first(batch_dims), "inputs");
+  const int64_t samples = checked_product(shape_of(like).first(batch_dims), "inputs");
   if (samples == 0) {
     for (const auto& [parameter, result] : tensors.outers) set_to_zero(result);
     return;

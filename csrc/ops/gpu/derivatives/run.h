@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "ops/tensors.h"
+#include "abi/tensors.h"
 #include "plan/derivatives/plan.h"
 
 namespace batchops::gpu {

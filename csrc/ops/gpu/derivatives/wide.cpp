@@ -19,8 +19,7 @@ void linear_into(const Tensor& result, const Tensor& left, const Tensor& right,
   // On macOS 14, a product written into part of a tensor is lost.
   const bool direct = platform_of(result) != Platform::kMetal;
   const Tensor out =
-      direct ? result
-             : allocate(describe(result, "result").sizes, dtype_code(result), device_of(result));
+      direct ? result : allocate(shape_of(result), dtype_code(result), device_of(result));
   StableIValue stack[] = {abi::from(left), abi::from(right), abi::from(addend), abi::from(out)};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::linear", "out", stack, TORCH_ABI_VERSION));
   const Tensor written = abi::to<Tensor>(stack[0]);

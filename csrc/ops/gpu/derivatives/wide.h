@@ -1,8 +1,8 @@
 // The matrix products of a wide plan, done by torch on tiles that lie side by side.
 #pragma once
 
+#include "abi/tensors.h"
 #include "ops/gpu/derivatives/commands.h"
-#include "ops/tensors.h"
 
 namespace batchops::gpu {
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include "abi/platform.h"
 #include "plan/strided.h"
 
 namespace batchops {
@@ -17,14 +18,17 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
+inline Ints shape_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.data(), sizes.size()};
+}
+
+inline Ints strides_of(const Tensor& tensor) {
+  const auto strides = tensor.strides();
+  return {strides.data(), strides.size()};
+}
+
 Device device_of(const Tensor& tensor);
-
-enum class Platform { kCpu, kCuda, kMetal };
-
-// Which kernels serve this tensor, which describe() has accepted.
-Platform platform_of(const Tensor& tensor);
-
-inline bool is_on_gpu(const Tensor& tensor) { return platform_of(tensor) != Platform::kCpu; }
 
 void require_same_device(const Tensor& a, std::string_view a_name, const Tensor& b,
                          std::string_view b_name);
@@ -44,6 +48,9 @@ Tensor allocate(Ints shape, int32_t dtype, Device device = {});
 
 // Of the dtype and device of `tensor`, and channels-last if that is, or else contiguous.
 Tensor allocate_like(const Tensor& tensor, Ints shape);
+
+// A view of `base` that starts `offset` elements after it.
+Tensor view_of(const Tensor& base, Ints shape, Ints strides, int64_t offset);
 
 void set_to_zero(const Tensor& tensor);
 

@@ -1,9 +1,6 @@
-#include "ops/tensors.h"
-
-#include <atomic>
+#include "abi/tensors.h"
 
 #include "cpu/runtime.h"
-#include "ops/text.h"
 
 namespace batchops {
 namespace {
@@ -29,25 +26,6 @@ bool copy_without_gradient(const Tensor& dst, const Tensor& src) {
   const bool copied = aoti_torch_copy_(dst.get(), src.get(), 0) == AOTI_TORCH_SUCCESS;
   aoti_torch_grad_mode_set_enabled(grad_mode);
   return copied;
-}
-
-// The emulator in tests/ sends CPU tensors through the GPU launchers.
-std::atomic<Platform> platform_of_cpu_tensors = Platform::kCpu;
-
-void route_cpu_tensors_to(StringHandle handle) {
-  const Text text(handle);
-  const std::string_view name = text.view();
-  platform_of_cpu_tensors = name == "cuda"    ? Platform::kCuda
-                            : name == "metal" ? Platform::kMetal
-                                              : Platform::kCpu;
-}
-
-std::optional<Platform> find_platform(const Tensor& tensor) {
-  const int32_t type = query(aoti_torch_get_device_type, tensor);
-  if (type == aoti_torch_device_type_cpu()) return platform_of_cpu_tensors.load();
-  if (type == aoti_torch_device_type_cuda()) return Platform::kCuda;
-  if (type == aoti_torch_device_type_mps()) return Platform::kMetal;
-  return std::nullopt;
 }
 
 std::string device_name(Device device) {
@@ -84,26 +62,17 @@ Tensor allocate_dense(Ints shape, int32_t dtype, Device device, bool channels_la
 }
 
 Tensor copy_as(const Tensor& tensor, int32_t dtype, Device device) {
-  const auto sizes = tensor.sizes();
-  Tensor copy = allocate({sizes.data(), sizes.size()}, dtype, device);
+  Tensor copy = allocate(shape_of(tensor), dtype, device);
   copy_into(copy, tensor);
   return copy;
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) { m.def("_route_cpu_tensors_to(str platform) -> ()"); }
-
-STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, m) {
-  m.impl("_route_cpu_tensors_to", TORCH_BOX(&route_cpu_tensors_to));
-}
-
 Device device_of(const Tensor& tensor) {
   return {query(aoti_torch_get_device_type, tensor),
           std::max(query(aoti_torch_get_device_index, tensor), 0)};
 }
-
-Platform platform_of(const Tensor& tensor) { return find_platform(tensor).value(); }
 
 void require_same_device(const Tensor& a, std::string_view a_name, const Tensor& b,
                          std::string_view b_name) {
@@ -159,6 +128,13 @@ Tensor allocate_like(const Tensor& tensor, Ints shape) {
   const bool channels_last = (rank == 4 || rank == 5) && shape.size() >= 4 && tensor.size(1) > 1 &&
                              tensor.stride(1) == 1 && tensor.stride(rank - 1) > 1;
   return allocate_dense(shape, dtype_code(tensor), device_of(tensor), channels_last);
+}
+
+Tensor view_of(const Tensor& base, Ints shape, Ints strides, int64_t offset) {
+  AtenTensorHandle view;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(base.get(), shape.size(), shape.data(),
+                                                        strides.data(), offset, &view));
+  return Tensor(view);
 }
 
 void set_to_zero(const Tensor& tensor) { TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(tensor.get())); }
