@@ -140,6 +140,12 @@ struct Activations {
     return Jet<V>{y, y, y, y};
   }
 
+  // A finite constant near rsqrt(x), by which x can be scaled to about 1.
+  static BATCHOPS_INLINE Jet<V> rsqrt_scale(V x) {
+    const V y = T(1) / M::sqrt(E::at_least(x, T(1e-36)));
+    return Jet<V>{E::at_least(y, T(1e-18)), V(), V(), V()};
+  }
+
   static BATCHOPS_INLINE Jet<V> rsqrt(V x) {
     const V y = T(1) / M::sqrt(x), inverse = y * y, slope = T(-0.5) * y * inverse;
     return Jet<V>{y, slope, T(-1.5) * slope * inverse, T(3.75) * slope * inverse * inverse};
@@ -172,7 +178,7 @@ struct Activations {
       case Function::kExp:
         return exp(x);
       case Function::kRsqrt:
-        return rsqrt(x);
+        return a == T(1) ? rsqrt_scale(x) : rsqrt(x);
       case Function::kAffine:
         break;
     }

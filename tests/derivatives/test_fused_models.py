@@ -388,3 +388,33 @@ def test_explain_prints_the_layers(capsys):
     steps = [line.split("=")[1].split("width")[0].strip() for line in text.splitlines()[1:]]
     assert text.startswith("fused")
     assert steps == ["input 0", "linear(%0)", "sin(%1, 30)", "tanh(%2)", "linear(%3)"]
+
+
+@pytest.mark.parametrize(("scale", "eps"), [(0.0, 1e-12), (1e8, 1e-5), (1e9, 1e-5)])
+def test_a_norm_keeps_the_range_of_float32(scale, eps):
+    first, norm, last = nn.Linear(3, 8, bias=False), nn.LayerNorm(8, eps), nn.Linear(8, 2)
+    model, x = nn.Sequential(first, norm, nn.Tanh(), last), torch.randn(5, 3)
+    x[0] *= scale
+    x[1:] *= max(scale, 1)
+
+    def hessian_and_gradient(model, x):
+        hessian = batchops.hessian(model, x)
+        return hessian, torch.autograd.grad(hessian.sum(), model[0].weight)[0]
+
+    found = hessian_and_gradient(model, x)
+    for got, exact in zip(found, hessian_and_gradient(model.double(), x.double()), strict=True):
+        assert (got - exact).abs().max() <= 1e-4 * exact.abs().max()
+
+
+def test_rsqrt_at_the_ends_of_its_range():
+    x = torch.tensor([[0.0], [1e-30], [1e38], [torch.inf], [-1.0]])
+    value, _ = batchops.value_and_jacobian(torch.rsqrt, x)
+    torch.testing.assert_close(value, x.rsqrt(), rtol=1e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["hessian", "hessian_diagonal", "divergence", "laplacian"])
+def test_an_empty_batch_gives_zero_gradients(name):
+    model = nn.Sequential(nn.Linear(33, 17), nn.Tanh(), nn.Linear(17, 33))
+    for _ in range(10):  # this shape has matrices that are derived once a call
+        total = getattr(batchops, name)(model, torch.randn(0, 33)).sum()
+        assert not torch.autograd.grad(total, model[0].weight)[0].any()

@@ -81,6 +81,7 @@ INDIRECT_USES = {
     "in a list": lambda s, h: h @ s.listed[0],
     "a stored view": lambda s, h: h @ s.listed[1],
     "a stored slice": lambda s, h: h * s.listed[2],
+    "computed before the call": lambda s, h: h @ s.listed[3],
     "in a custom Function": lambda s, h: Product.apply(h, s.listed[0]),
     "handed back in a tuple": lambda s, h: (
         h @ torch.broadcast_tensors(s.square.weight, s.square.weight)[0]
@@ -94,7 +95,7 @@ def test_every_use_of_a_parameter_counts(name, activation):
     use = INDIRECT_USES[name]
     model = around(lambda s, h: use(s, activation(s.square(h))), square=nn.Linear(6, 6))
     weight, x = model.square.weight, points(3, 3)
-    model.listed = [weight, weight.T, weight[2]]
+    model.listed = [weight, weight.T, weight[2], 2 * weight]
     for _ in range(2):
         expected = by_autograd(model, x, dict(model.named_parameters()))
         assert_close(batchops.parameter_jacobian(model, x), expected)

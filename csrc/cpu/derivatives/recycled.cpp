@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "plan/derivatives/lock.h"
+
 namespace batchops::cpu {
 namespace {
 
@@ -10,7 +12,6 @@ constexpr int64_t kLeastBytesRecycled = 64 << 10;
 struct Pool {
   Pool() { blocks.reserve(kMostBytesRecycled / kLeastBytesRecycled); }
 
-  std::mutex mutex;
   std::vector<MemoryBlock> blocks;  // oldest first
   int64_t bytes = 0;
 };
@@ -22,7 +23,7 @@ Pool& pool = *new Pool;
 
 MemoryBlock take_block(int64_t bytes) {
   if (bytes >= kLeastBytesRecycled) {
-    const std::lock_guard lock(pool.mutex);
+    const std::lock_guard lock(shared_state_mutex);
     for (auto block = pool.blocks.end(); block != pool.blocks.begin();) {
       if (--block; block->bytes < bytes || block->bytes > bytes + bytes / 4) continue;
       MemoryBlock found = std::move(*block);
@@ -36,7 +37,7 @@ MemoryBlock take_block(int64_t bytes) {
 
 void recycle_block(MemoryBlock block) noexcept {
   if (block.bytes < kLeastBytesRecycled || block.bytes > kMostBytesRecycled) return;
-  const std::lock_guard lock(pool.mutex);
+  const std::lock_guard lock(shared_state_mutex);
   auto kept = pool.blocks.begin();
   for (pool.bytes += block.bytes; pool.bytes > kMostBytesRecycled;) pool.bytes -= kept++->bytes;
   pool.blocks.erase(pool.blocks.begin(), kept);

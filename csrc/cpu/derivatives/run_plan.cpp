@@ -35,7 +35,7 @@ void run_in_layout(const Plan& plan, const Batch<T>& batch, std::span<T* const> 
 template <typename T>
 void run_tiles(const Plan& plan, const Batch<T>& batch, std::span<T* const> gradients = {},
                bool adds = false) {
-  const Strategy strategy = batch.samples > 0 ? choose_strategy(plan, batch) : Strategy{true};
+  const Strategy strategy = choose_strategy(plan, batch);
   if (strategy.feature_lanes) {
     run_in_layout<T, FeatureLanes<T>>(plan, batch, gradients, adds, strategy);
   } else {
@@ -47,7 +47,14 @@ void run_tiles(const Plan& plan, const Batch<T>& batch, std::span<T* const> grad
 
 template <typename T>
 void run_plan(const Plan& plan, Batch<T> batch, std::vector<T*> gradients) {
-  if (plan.derived.empty() || batch.samples == 0) return run_tiles<T>(plan, batch, gradients);
+  if (batch.samples == 0) {
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      const Weights<T>& w = batch.parameters[i];
+      if (gradients[i]) std::fill_n(gradients[i], w.rows * w.columns, T(0));
+    }
+    return;
+  }
+  if (plan.derived.empty()) return run_tiles<T>(plan, batch, gradients);
   int64_t length = 0;
   for (const auto [rows, columns] : plan.derived) length += int64_t{rows} * columns;
   const Recycled<T> memory(plan.epilogue ? 2 * length : length);

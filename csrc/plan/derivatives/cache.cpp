@@ -1,9 +1,9 @@
 #include "plan/derivatives/cache.h"
 
-#include <mutex>
 #include <string>
 #include <unordered_map>
 
+#include "plan/derivatives/lock.h"
 #include "plan/derivatives/planner.h"
 #include "plan/derivatives/table_parts.h"
 
@@ -12,7 +12,6 @@ namespace {
 
 constexpr size_t kMostPlans = 256;
 
-std::mutex plans_mutex;
 std::unordered_map<std::string, std::shared_ptr<const Planned>> plans;
 
 void append_list(std::string& key, Ints list) {
@@ -73,12 +72,12 @@ std::shared_ptr<const Planned> find_plan(const Task& task, std::string_view text
   for (const Ints shape : parameter_shapes) append_list(key, shape);
   key += text;
   {
-    const std::lock_guard lock(plans_mutex);
+    const std::lock_guard lock(shared_state_mutex);
     if (const auto found = plans.find(key); found != plans.end()) return found->second;
   }
   auto planned = std::make_shared<const Planned>(
       make_plan(task, text, input_widths, parameter_shapes, processor));
-  const std::lock_guard lock(plans_mutex);
+  const std::lock_guard lock(shared_state_mutex);
   if (plans.size() >= kMostPlans) plans.erase(plans.begin());
   return plans[key] = std::move(planned);
 }

@@ -39,7 +39,7 @@ _ACTIVATIONS: dict[Function, Callable[[Tensor, float, float], Tensor]] = {
     Function.ELU: lambda x, a, b: b * functional.elu(x, a),
     Function.EXP: lambda x, a, b: x.exp(),
     Function.AFFINE: lambda x, a, b: a * x + b,
-    Function.RSQRT: lambda x, a, b: x.rsqrt(),
+    Function.RSQRT: lambda x, a, b: (x.detach().clamp(1e-36, 1e36) if a == 1 else x).rsqrt(),
 }
 
 
@@ -80,7 +80,7 @@ def _slope_and_curvature(step: Activation, x: Tensor, y: Tensor) -> tuple[Tensor
     if function == Function.EXP:
         return y, y
     if function == Function.RSQRT:
-        return -0.5 * y**3, 0.75 * y**5
+        return (0 * y, 0 * y) if a == 1 else (-0.5 * y**3, 0.75 * y**5)
     slope = torch.full_like(x, 0 if function == Function.RELU else a)
     if function == Function.RELU:
         slope = torch.where(x <= 0, slope, 1)

@@ -15,7 +15,7 @@ from batchops._derivatives.mlp import MLP
 from batchops._derivatives.program import Request
 from batchops._derivatives.reading import Fused, Reading
 from batchops._derivatives.repairs import saveable
-from batchops._derivatives.substitution import Substituted, is_view_of
+from batchops._derivatives.substitution import Substituted, is_computed_from
 
 
 def own_parameters(model: Any) -> dict[str, Tensor] | None:
@@ -46,7 +46,7 @@ def fuse_parameters(reading: Reading, chosen: Sequence[Tensor]) -> Fused | None:
         return None
     program, trace, replay = reading.traced.program, reading.traced.trace, reading.traced.replay
     count, contexts, operands = len(chosen), len(trace.contexts), reading.traced.operands()
-    if any(is_view_of(trace.tape.tensors[n], {*map(id, chosen)}) for n in replay.sources):
+    if any(is_computed_from(trace.tape.tensors[n], {*map(id, chosen)}) for n in replay.sources):
         return None
     numbers = [trace.tape.number(tensor) for tensor in chosen]
     varies = [bool({*numbers} & {*trace.tape.replay([n]).sources}) for n in replay.wanted]
@@ -115,7 +115,7 @@ def _by_entry(
         offsets = [torch.zeros_like(parameter, requires_grad=True) for parameter in chosen]
         moved = [parameter + offset for parameter, offset in zip(chosen, offsets, strict=True)]
         y = join_outputs(call([x.clone() for x in inputs], moved), inputs[0].shape[:-1])
-        # A use that no substitution reached, in a custom Function, still leads to the parameter.
+        # A use that no substitution reached, such as a stored view, still leads to the parameter.
         sources = [p if p.requires_grad else o for p, o in zip(chosen, offsets, strict=True)]
         if y.numel() == 0 or not y.requires_grad:
             return [parameter.new_zeros(y.shape + parameter.shape) for parameter in chosen]

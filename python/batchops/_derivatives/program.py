@@ -37,7 +37,7 @@ class Function(enum.IntEnum):
     ELU = 10  # b * (x if x > 0 else a * expm1(x)), which covers SELU
     EXP = 11
     AFFINE = 12  # a * x + b
-    RSQRT = 13
+    RSQRT = 13  # if a is 1, it is kept finite and counts as a constant
 
 
 @dataclass(frozen=True)

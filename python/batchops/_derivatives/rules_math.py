@@ -34,12 +34,18 @@ elementwise("sigmoid", "expit")(_plain(Function.SIGMOID))
 elementwise("sin")(_plain(Function.SIN, 1))
 elementwise("cos")(_plain(Function.COS, 1))
 elementwise("exp")(_plain(Function.EXP))
-rsqrt = elementwise("rsqrt")(_plain(Function.RSQRT))
 elementwise("silu")(_plain(Function.SILU))
 elementwise("selu")(_plain(Function.ELU, _SELU_ALPHA, _SELU_SCALE))
 relu = elementwise("relu")(_plain(Function.RELU))
 negate = elementwise("neg", "negative")(_plain(Function.AFFINE, -1))
 rule("positive", "__pos__")(lambda input: input)
+
+
+@elementwise("rsqrt")
+def rsqrt(input: Symbol) -> Symbol:
+    """Taken near 1, since its third derivative leaves float32's range outside 1e-10 to 1e10."""
+    scale = activate(input, Function.RSQRT, 1)
+    return multiply(activate(multiply(multiply(input, scale), scale), Function.RSQRT), scale)
 
 
 @elementwise("softplus")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.overrides import TorchFunctionMode
@@ -14,9 +15,18 @@ from batchops._derivatives.reach import Reach
 Substituted = Callable[[Sequence[Tensor], Sequence[Tensor]], Any]
 
 
-def is_view_of(tensor: Tensor, ids: Collection[int]) -> bool:
-    """As `self.decoder = self.encoder.weight.T` is, through which a gradient reaches the weight."""
-    return id(tensor._base) in ids and tensor.grad_fn is not None
+def is_computed_from(tensor: Tensor, ids: Collection[int]) -> bool:
+    """As a stored `self.encoder.weight.T` is. Only autograd can follow it back to the weight."""
+    seen, nodes = set(), [tensor.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen:
+            continue
+        if id(getattr(node, "variable", None)) in ids:
+            return True
+        seen.add(node)
+        nodes += [each for each, _ in node.next_functions]
+    return False
 
 
 class _Caller(nn.Module):
@@ -25,40 +35,40 @@ class _Caller(nn.Module):
         self.held = nn.ModuleList(modules)
 
     def forward(
-        self, model: Callable[..., Any], inputs: Sequence[Tensor], new: dict[int, Tensor]
+        self, model: Callable[..., Any], inputs: Sequence[Tensor], mode: TorchFunctionMode
     ) -> Any:
-        with _ByIdentity(new):
+        with mode:
             return model(*inputs)
 
 
 class _ByIdentity(TorchFunctionMode):
     """Catches the uses that functional_call cannot, such as through a plain list or a closure."""
 
-    def __init__(self, new: dict[int, Tensor]) -> None:
+    def __init__(self, new: dict[int, Tensor], derived: set[int]) -> None:
         super().__init__()
-        self.new = new
+        self.new, self.derived = new, derived
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = substitute((args, kwargs or {}), Tensor, self._replace)
         return func(*args, **kwargs)
 
     def _replace(self, tensor: Tensor) -> Tensor:
-        if id(tensor) in self.new or tensor._base is None or not is_view_of(tensor, self.new):
-            return self.new.get(id(tensor), tensor)
-        base, new = tensor._base, self.new[id(tensor._base)]
-        offset = new.storage_offset() + tensor.storage_offset() - base.storage_offset()
-        return new.as_strided(tensor.shape, tensor.stride(), offset)
+        if id(tensor) in self.derived and torch._C._are_functorch_transforms_active():
+            raise RuntimeError("torch.func cannot follow a tensor computed before the call")
+        return self.new.get(id(tensor), tensor)
 
 
 def substitute_parameters(model: Any, reach: Reach, chosen: Sequence[Tensor]) -> Substituted:
     caller = _Caller(list(reach.outermost_modules().values()))
     names = {id(parameter): name for name, parameter in caller.named_parameters()}
+    ids = {id(parameter) for parameter in chosen}
+    derived = {key for key, (tensor, _) in reach.tensors.items() if is_computed_from(tensor, ids)}
 
     def call(inputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
         new = dict(zip(map(id, chosen), tensors, strict=True))
         registered = {names[key]: new[key] for key in new if key in names}
         try:
-            return functional_call(caller, registered, (model, inputs, new))
+            return functional_call(caller, registered, (model, inputs, _ByIdentity(new, derived)))
         finally:
             reach.restore()  # or what it stores would hold torch.func's wrappers
 
