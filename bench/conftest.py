@@ -73,12 +73,14 @@ def read_clock_when_idle():
 
 
 def warm_up(call, clock, seconds):
-    """Returns the time of one call. Threads that another library left spinning go to sleep."""
-    start, calls = clock(), 0
-    while calls < 2 or clock() - start < seconds:
+    """Returns the time of the quickest call. Threads that another library left spinning go to
+    sleep, and malloc takes several calls to settle on the memory that it will reuse."""
+    times, first = [], clock()
+    while len(times) < 2 or clock() - first < seconds * (8 if len(times) < 10 else 1):
+        start = clock()
         call()
-        calls += 1
-    return (clock() - start) / calls
+        times.append(clock() - start)
+    return min(times)
 
 
 @pytest.fixture

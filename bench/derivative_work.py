@@ -196,4 +196,6 @@ class Derivative(Workload):
             assert got.shape == wanted.shape
             errors.append(torch.dist(got.detach().cpu().double(), wanted))
             sizes.append(wanted.norm())
-        assert sum(errors) <= TOLERANCES[self.dtype] * sum(sizes)
+        limits = torch.finfo(self.dtype)  # float16 rounds small gradients to its least subnormal
+        underflow = limits.tiny * limits.eps * sum(each.numel() ** 0.5 for each in self.expected)
+        assert sum(errors) <= TOLERANCES[self.dtype] * sum(sizes) + underflow

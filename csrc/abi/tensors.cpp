@@ -35,7 +35,7 @@ std::string device_name(Device device) {
 }
 
 Tensor allocate_dense(Ints shape, int32_t dtype, Device device, bool channels_last) {
-  const int64_t count = checked_product(shape, "the result's shape");
+  checked_product(shape, "the result's shape");
   std::vector<int64_t> strides(shape.size());
   int64_t stride = 1;
   const auto place = [&](size_t dim) {
@@ -55,9 +55,7 @@ Tensor allocate_dense(Ints shape, int32_t dtype, Device device, bool channels_la
     throw std::runtime_error(message.str());
   }
   Tensor tensor(handle);
-  if (device == Device{}) {
-    cpu::prefer_huge_pages(tensor.data_ptr(), count * aoti_torch_dtype_element_size(dtype));
-  }
+  prefer_huge_pages({&tensor, 1});
   return tensor;
 }
 
@@ -128,6 +126,16 @@ Tensor allocate_like(const Tensor& tensor, Ints shape) {
   const bool channels_last = (rank == 4 || rank == 5) && shape.size() >= 4 && tensor.size(1) > 1 &&
                              tensor.stride(1) == 1 && tensor.stride(rank - 1) > 1;
   return allocate_dense(shape, dtype_code(tensor), device_of(tensor), channels_last);
+}
+
+void prefer_huge_pages(std::span<const Tensor> results) {
+  const auto bytes_of = [](const Tensor& each) { return query(aoti_torch_get_storage_size, each); };
+  int64_t total = 0;
+  for (const Tensor& each : results) total += bytes_of(each);
+  if (total < cpu::kLeastPagedTotal) return;
+  for (const Tensor& each : results) {
+    if (device_of(each) == Device{}) cpu::prefer_huge_pages(each.data_ptr(), bytes_of(each));
+  }
 }
 
 Tensor view_of(const Tensor& base, Ints shape, Ints strides, int64_t offset) {

@@ -49,6 +49,9 @@ Tensor allocate(Ints shape, int32_t dtype, Device device = {});
 // Of the dtype and device of `tensor`, and channels-last if that is, or else contiguous.
 Tensor allocate_like(const Tensor& tensor, Ints shape);
 
+// For the new results of one call, which may be large together if not each by itself.
+void prefer_huge_pages(std::span<const Tensor> results);
+
 // A view of `base` that starts `offset` elements after it.
 Tensor view_of(const Tensor& base, Ints shape, Ints strides, int64_t offset);
 

@@ -47,12 +47,14 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
 
 constexpr int64_t kCacheLineBytes = 64;
 
+// While a call's buffers total less than this, glibc hands back memory that was touched before.
+constexpr int64_t kLeastPagedTotal = 32 << 20;
+
 // First touching a large fresh buffer in 4 KB pages can cost more than the kernel that fills it.
-// Below 32 MB glibc hands back memory that has been touched before, and there is nothing to gain.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
   constexpr int64_t kHugePageBytes = 2 << 20;
-  if (bytes < 16 * kHugePageBytes) return;
+  if (bytes < 2 * kHugePageBytes) return;
   const int64_t begin = reinterpret_cast<intptr_t>(data), first = round_up(begin, kHugePageBytes);
   const int64_t whole_pages = (begin + bytes - first) / kHugePageBytes;
   madvise(reinterpret_cast<void*>(first), whole_pages * kHugePageBytes, MADV_HUGEPAGE);
@@ -71,7 +73,7 @@ class Scratch {
       throw std::runtime_error("batchops: cannot allocate " + std::to_string(bytes) +
                                " bytes of scratch memory");
     }
-    prefer_huge_pages(block_.get(), bytes);
+    if (bytes >= kLeastPagedTotal) prefer_huge_pages(block_.get(), bytes);
     data_ =
         reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(block_.get()), kCacheLineBytes));
   }

@@ -87,6 +87,7 @@ class Call {
   Tensors allocate_all(const Shapes& shapes) const {
     Tensors results;
     for (const std::vector<int64_t>& shape : shapes) results.push_back(allocate(shape));
+    if (results.size() > 1) prefer_huge_pages(results);
     return results;
   }
 
@@ -100,6 +101,7 @@ class Call {
       results.push_back(
           allocate(shape_of(i < input_count ? inputs_[i] : parameters_[i - input_count])));
     }
+    prefer_huge_pages(results);
     const size_t per_sample = std::ranges::lower_bound(chosen, input_count) - chosen.begin();
     if (processor_for(task) == Processor::kGpu) {
       gpu::PlanTensors tensors{inputs_, parameters_, gradients};

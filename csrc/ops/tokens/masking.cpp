@@ -1,6 +1,8 @@
 // The op that masks tokens for a masked language model.
 #include "ops/gpu/masking.h"
 
+#include <array>
+
 #include "cpu/tokens/kernels.h"
 #include "ops/key.h"
 
@@ -46,6 +48,7 @@ std::tuple<Tensor, Tensor> mask_tokens(Tensor input_ids, Tensor key, int64_t mas
   }
   const Tensor inputs = allocate(view.sizes, aoti_torch_dtype_int64(), device_of(ids));
   const Tensor labels = allocate(view.sizes, aoti_torch_dtype_int64(), device_of(ids));
+  prefer_huge_pages(std::array{inputs, labels});
   if (is_on_gpu(ids)) {
     gpu::mask_tokens(plan, inputs, labels, ids, keys.tensor(), protected_mask, protected_ids);
   } else {
