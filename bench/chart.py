@@ -33,7 +33,7 @@ def draw_usual(axes, races):
         rows = [row + shift for row in range(len(races))]
         bars = axes.barh(rows, [r - 1 for r in ratios], 0.4, left=1, color=color, label=label)
         axes.bar_label(bars, [times(ratio) for ratio in ratios], padding=3, fontsize=8)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="center right", bbox_to_anchor=(1, 0.7))
     axes.margins(x=0.12)
     finish(axes, [race.name for race in races], "Usual shapes: times faster")
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import os
-import random
 import time
 
 import pytest
@@ -12,9 +11,11 @@ import torch
 from memory import peak_bytes
 from races import read_races
 from tables import each_workload
+from workload import Dice
 
 RESULTS = pytest.StashKey()
 SHORTEST_ROUND = 50e-6  # long beside the clock's own cost
+LARGEST_REUSED_BYTES = 32 << 20  # past this, each call maps fresh pages, which start slow in a VM
 
 
 def pytest_addoption(parser):
@@ -39,11 +40,12 @@ def pytest_generate_tests(metafunc):
     if "work" not in metafunc.fixturenames:
         return
     option, markers = metafunc.config.getoption, metafunc.definition.iter_markers
+    seed, draws = f"{option('seed')} {option('threads')}", option("draws")
     workloads = [work for usual in markers("usual") for work in usual.args] + [
-        draw(random.Random(f"{option('seed')} {option('threads')} {draw.__qualname__} {number}"))
+        draw(Dice(f"{seed} {draw.__qualname__}", number, draws))
         for sweep in markers("sweep")
         for draw in sweep.args
-        for number in range(option("draws"))
+        for number in range(draws)
     ]
     present = torch.accelerator.current_accelerator(check_available=True)
     device = torch.device(option("device") or present or "cpu")
@@ -72,11 +74,11 @@ def read_clock_when_idle():
     return time.perf_counter()
 
 
-def warm_up(call, clock, seconds):
+def warm_up(call, clock, seconds, patience):
     """Returns the time of the quickest call. Threads that another library left spinning go to
     sleep, and malloc takes several calls to settle on the memory that it will reuse."""
     times, first = [], clock()
-    while len(times) < 2 or clock() - first < seconds * (8 if len(times) < 10 else 1):
+    while len(times) < 2 or clock() - first < seconds * (patience if len(times) < 16 else 1):
         start = clock()
         call()
         times.append(clock() - start)
@@ -103,7 +105,8 @@ def measure(request, benchmark, work, contender):
             threads=torch.get_num_threads(),
             peak_bytes=peak_bytes(call, work.device),
         )
-        each = warm_up(call, benchmark._timer, seconds / 3)
+        is_large = (benchmark.extra_info["peak_bytes"] or 0) > LARGEST_REUSED_BYTES
+        each = warm_up(call, benchmark._timer, seconds / 3, 25 if is_large else 8)
         iterations = max(round(SHORTEST_ROUND / each), 1)
         fewest = 5 if each < seconds else 2
         rounds = max(round(seconds / each / iterations), fewest)

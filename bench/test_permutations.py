@@ -79,7 +79,7 @@ def test_gpu_targets(measure):
 
 
 def rows_and_length(rng):
-    items = draw_size(rng, 16, MOST_ITEMS)
+    items = draw_size(rng, 16, MOST_ITEMS, rng.scale)
     n = draw_size(rng, 2, items)
     return max(items // n, 1), n
 
@@ -138,7 +138,7 @@ def permute_copy_(rng):
 
 def shuffle_weights_(rng):
     layers, side = draw_size(rng, 1, 60), rng.choice([1, 3, 3, 5, 7])
-    widest = draw_size(rng, 4, math.isqrt(2 * MOST_ITEMS // layers) // side)
+    widest = draw_size(rng, 4, math.isqrt(2 * MOST_ITEMS // layers) // side, rng.scale)
     channels = tuple(rng.randint(widest // 2, widest) for _ in range(layers + 1))
     modes = ["unit", "tensor", "rows", "columns"] + ["kernel"] * 3 * (side > 1)
     return ShuffleWeights(channels, side, rng.choice(modes), rng.choice(FLOATS))

@@ -25,7 +25,7 @@ def test_usual(measure):
 
 
 def ragged(rng, most_tokens=3_000_000):
-    tokens = draw_size(rng, 16, most_tokens)
+    tokens = draw_size(rng, 16, most_tokens, rng.scale)
     count = draw_size(rng, 1, min(tokens // 8, 20_000))
     longest = tokens // count
     return rng.choice([*FORMS]), count, rng.randint(1, longest), longest

@@ -27,7 +27,7 @@ class ShuffleWeights(Workload):
     device_types = ("cpu", "cuda", "mps")
 
     def __str__(self):
-        layers = f"{len(self.channels) - 1} layers of up to {max(self.channels)} channels"
+        layers = f"{len(self.channels) - 1} convs up to {max(self.channels)} wide"
         return describe(f"{layers} {self.side}x{self.side} by {self.mode}", self.dtype)
 
     @cached_property

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import random
 
 import torch
 
@@ -75,9 +76,17 @@ def compiled(function, **options):
     return torch.compile(function, fullgraph=True, dynamic=False, **options)
 
 
-def draw_size(rng, smallest, largest):
+class Dice(random.Random):
+    """For draw `number` of `count`. Their `scale`s spread evenly from 0 to 1, however few."""
+
+    def __init__(self, seed, number, count):
+        super().__init__(f"{seed} {number}")
+        self.scale = (number + self.random()) / count
+
+
+def draw_size(rng, smallest, largest, scale=None):
     """Even on a log scale. Half the draws are at or beside a power of two, where tiles end."""
-    size = math.exp(rng.uniform(math.log(smallest), math.log(largest)))
+    size = smallest * (largest / smallest) ** (rng.random() if scale is None else scale)
     if size > 8 and rng.random() < 0.5:
         size = 2 ** round(math.log2(size)) + rng.choice([-1, 0, 0, 1])
     return min(max(round(size), smallest), largest)
