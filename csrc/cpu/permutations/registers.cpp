@@ -130,8 +130,9 @@ void gather_in_registers(const Tile& tile, TileIndices<uint32_t> indices) {
     const int64_t done = gather_several_at_once<Word>(tile, indices);
     const int64_t vectors = ceil_div(indices.n, Lanes<Word>::kCount);
     [&]<int... Vectors>(std::integer_sequence<int, Vectors...>) {
-      ((vectors <= Vectors && (gather_line_by_line<Word, Vectors>(tile, indices, done), true)) ||
-       ...);
+      (void)((vectors <= Vectors &&
+              (gather_line_by_line<Word, Vectors>(tile, indices, done), true)) ||
+             ...);
     }(std::integer_sequence<int, 1, 2, 4, 6, 8, 10, 12, 14, 16>{});
   });
 }
