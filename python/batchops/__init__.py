@@ -23,7 +23,7 @@ from batchops._tokens.collator import Collator
 from batchops._tokens.masking import mask_tokens
 from batchops._tokens.sequences import pack_sequences, pad_batch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MLP",
     "Collator",

@@ -78,7 +78,7 @@ def test_mixed_devices_are_refused(cuda):
 
 
 FAULTS = {
-    "perm repeats an index": "batchops.invert_permutation(torch.tensor([0, 0, 1]))",
+    "perm repeats an index": "batchops.apply_permutation(torch.ones(3), [0, 0, 1], 0)",
     "lengths must be between": "batchops.randperm_batched(1, 3, lengths=torch.tensor([4]))",
 }
 
