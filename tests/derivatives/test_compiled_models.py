@@ -85,6 +85,13 @@ def test_every_function(backend):
         assert_close(compiled(everything, backend)(x), everything(x))
 
 
+def test_a_stored_view_of_a_parameter_counts_as_it_does_eagerly():
+    model, x = around(lambda s, h: h.tanh() * s.stored[0]), points(4, 3)
+    model.stored = [model.a.weight[:, 0]]
+    jacobians = lambda x: batchops.parameter_jacobian(model, x)
+    assert_close(torch.compile(jacobians, backend="aot_eager")(x), jacobians(x))
+
+
 def test_changes_to_the_model():
     model, x = around(lambda s, h: s.gain * h, gain=1.0), points(4, 3)
     jacobian = compiled(lambda x: batchops.jacobian(model, x))

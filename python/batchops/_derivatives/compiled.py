@@ -29,6 +29,7 @@ from batchops._derivatives.parameters import (
 )
 from batchops._derivatives.program import Request
 from batchops._derivatives.reading import Reading
+from batchops._derivatives.substitution import is_computed_from
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZES = (*_SYMBOLIC, torch.Size)
@@ -39,6 +40,11 @@ Plan = Callable[[Sequence[Tensor], Sequence[Any]], Sequence[Tensor]]
 
 def _example(node: fx.Node) -> Any:
     return node.meta.get("example_value")
+
+
+def _passed_in(node: fx.Node) -> Any:
+    """The real value of an input of the graph, or None for any other node."""
+    return node.meta["grapharg"].example if "grapharg" in node.meta else None
 
 
 def _stand_in(example: Any) -> Any:
@@ -150,6 +156,10 @@ def _plan_parameter_jacobian(context: ComptimeContext) -> None:
     if not chosen:
         context.graph_break("parameter_jacobian is compiled only for an nn.Module or an MLP")
     recording = _Recording(context, chosen)
+    ids = {id(_passed_in(node)) for node in chosen} - {id(None)}
+    given = [x for x in map(_passed_in, recording.operands) if isinstance(x, Tensor)]
+    if any(is_computed_from(x, ids) for x in given):
+        context.graph_break("the model reads a tensor computed from a parameter before the call")
     function, sources, count = recording.function, recording.fused_sources(), len(chosen)
     reading = recording.reading
     fused = None if sources is None else fuse_parameters(reading, recording.stand_ins[:count])
