@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from batchops._native import library_path
+from batchops._op_rules import pass_through
 
 CUDA_REBUILD_ADVICE = (
     "batchops was built without CUDA kernels for this torch. Install the CUDA toolkit (nvcc) of "
@@ -16,8 +17,7 @@ BACK_ENDS = ["cpu"]
 _library = torch.library.Library("batchops", "IMPL")
 
 # A launch takes memory as it lies. Its callers have dealt with gradients and lazy signs.
-for _key in ("Autograd", "Conjugate", "Negative"):
-    _library.impl("_launch", torch.library.fallthrough_kernel, _key)
+pass_through(["_launch"], "Autograd", "Conjugate", "Negative")
 
 
 def _launch_without_kernels(*_: Any) -> str:

@@ -46,7 +46,8 @@ def fuse_parameters(reading: Reading, chosen: Sequence[Tensor]) -> Fused | None:
         return None
     program, trace, replay = reading.traced.program, reading.traced.trace, reading.traced.replay
     count, contexts, operands = len(chosen), len(trace.contexts), reading.traced.operands()
-    if any(is_computed_from(trace.tape.tensors[n], {*map(id, chosen)}) for n in replay.sources):
+    ids = {id(parameter) for parameter in chosen}
+    if any(is_computed_from(trace.tape.tensors[n], ids) for n in replay.sources):
         return None
     numbers = [trace.tape.number(tensor) for tensor in chosen]
     varies = [bool({*numbers} & {*trace.tape.replay([n]).sources}) for n in replay.wanted]
