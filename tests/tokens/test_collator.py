@@ -1,8 +1,5 @@
 import json
-import os
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import batchops
+from ranks import run_on_ranks
 
 transformers = pytest.importorskip("transformers")
 tiny_bert = pytest.importorskip("tiny_bert")
@@ -163,16 +161,6 @@ def test_bad_settings(tokenizer):
 
 
 def test_masked_training_on_three_ranks(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    run = subprocess.run(
-        [*torchrun, tiny_bert.__file__, tmp_path],
-        env={**os.environ, **loopback, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert run.returncode == 0, run.stderr[-4000:]
+    run_on_ranks(3, tiny_bert.__file__, tmp_path)
     first, *others = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(3))
     assert others == [first, first] and first["losses"][-1] < 0.8 * first["losses"][0]
