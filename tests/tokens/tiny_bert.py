@@ -5,6 +5,7 @@ import random
 import sys
 from pathlib import Path
 
+import torch.distributed as dist
 import transformers
 
 import batchops
@@ -59,3 +60,6 @@ def train(folder):
 
 if __name__ == "__main__":
     train(sys.argv[1])
+    # Joins gloo's threads: one that frees a tensor while Python exits aborts the process. They
+    # last as long as the model that uses them, so this must come after train() has returned.
+    dist.destroy_process_group()
