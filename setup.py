@@ -40,6 +40,11 @@ ISA_FLAGS: dict[str, list[str]] = (
     if platform.machine() == "x86_64"
     else {"neon" if platform.machine() in ("arm64", "aarch64") else "baseline": []}
 )
+# Not BATCHOPS_ISA, which may be set for running, and must not then narrow an install.
+ONLY_ISA = os.environ.get("BATCHOPS_BUILD_ISA")
+if ONLY_ISA and ONLY_ISA not in ISA_FLAGS:
+    sys.exit(f"BATCHOPS_BUILD_ISA is {ONLY_ISA!r}, but must be one of {list(ISA_FLAGS)}")
+BUILT_ISAS = [ONLY_ISA] if ONLY_ISA else list(ISA_FLAGS)
 
 COMMON_FLAGS = ["-std=c++20", "-O3", f"-I{CSRC.resolve()}"]
 HOST_FLAGS = [*COMMON_FLAGS, "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"]
@@ -145,7 +150,11 @@ class Build(cpp_extension.BuildExtension):
 
     def run(self) -> None:
         require_toolchain()
+        if ONLY_ISA:
+            print(f"warning: batchops is built for {ONLY_ISA} only", file=sys.stderr)
         super().run()
+        for isa in ISA_FLAGS.keys() - BUILT_ISAS:  # or an earlier build's library could be loaded
+            Path(self.get_ext_fullpath(f"batchops._ops_{isa}")).unlink(missing_ok=True)
         shaders = Path(self.get_ext_fullpath("batchops._C")).parent / "_metal" / "shaders"
         shutil.rmtree(shaders, ignore_errors=True)
         shaders.mkdir(parents=True)
@@ -187,7 +196,7 @@ setup(
             sources(CSRC / "module"),
             extra_compile_args=[*HOST_FLAGS, f"-isystem{pybind11.get_include()}"],
         ),
-        *map(op_library, ISA_FLAGS),
+        *map(op_library, BUILT_ISAS),
         *([cuda_library(toolkit)] if (toolkit := find_cuda_toolkit()) else []),
     ],
     cmdclass={"build_ext": Build},
