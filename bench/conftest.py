@@ -24,11 +24,15 @@ def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="picks the sweep's shapes")
     parser.addoption("--draws", type=int, default=8, help="shapes for each function in the sweep")
     parser.addoption("--seconds", type=float, default=0.12, help="time spent on each contender")
+    parser.addoption(
+        "--without", action="append", default=[], help="leave out the contender of this exact name"
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "usual(*workloads): time these")
     config.addinivalue_line("markers", "sweep(*draws): time what each draw(rng) returns")
+    config.addinivalue_line("markers", "gpu_target: a usual workload that `make gpu-check` times")
     threads = config.getoption("threads")
     if hasattr(os, "sched_setaffinity"):  # JAX sizes its thread pool by nothing else
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
@@ -54,12 +58,26 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(
         ("work", "contender"),
         [
-            pytest.param(work, name, id=f"{work.function} {work}-{name}")
+            pytest.param(
+                work, name, id=f"{work.function} {work}-{name}", marks=getattr(work, "marks", ())
+            )
             for work in workloads
             if device.type in work.device_types
             for name in work.contenders()
         ],
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    def contender(item):
+        return item.callspec.params.get("contender") if hasattr(item, "callspec") else None
+
+    without = set(config.getoption("without"))
+    if items and (unknown := without - set(map(contender, items))):
+        raise pytest.UsageError(f"--without names no contender: {sorted(unknown)}")
+    config.hook.pytest_deselected(items=[item for item in items if contender(item) in without])
+    items[:] = [item for item in items if contender(item) not in without]
 
 
 @functools.lru_cache(1)

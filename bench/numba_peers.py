@@ -3,13 +3,22 @@
 Draws scale a random float, which is two to three times faster than `randint`, though not exact.
 """
 
-import numba
 import numpy as np
+import pytest
 
-parallel = numba.njit(parallel=True, cache=True)
+try:
+    import numba
+except ImportError:  # no GPU benchmark needs it
+
+    def parallel(kernel):
+        return lambda *arguments: pytest.skip("needs Numba")
+
+    inlined = parallel
+else:
+    parallel, inlined = numba.njit(parallel=True, cache=True), numba.njit(inline="always")
 
 
-@numba.njit(inline="always")
+@inlined
 def below(limit):
     return int(np.random.random() * limit)
 

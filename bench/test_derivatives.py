@@ -14,21 +14,26 @@ CURVED = [name for name in DERIVATIVES if "relu" not in name]
 MOST_MULTIPLY_ADDS, MOST_ELEMENTS = 2e9, 2e7  # about 100 ms for the slower peers
 
 
+def gpu_target(work):
+    work.marks = [pytest.mark.gpu_target]
+    return work
+
+
 @pytest.mark.usual(
-    Derivative((1, 20, 20, 400), 100, loop=True),
-    Derivative((2, 20, 20, 20, 20, 1), 10_000),
-    Derivative((3, 64, 64, 64, 3), 4096),
+    gpu_target(Derivative((1, 20, 20, 400), 100, loop=True)),
+    gpu_target(Derivative((2, 20, 20, 20, 20, 1), 10_000)),
+    gpu_target(Derivative((3, 64, 64, 64, 3), 4096)),
     Derivative((12, 64, 64, 8), 1),
     Derivative((12, 64, 64, 8), 10),
     Derivative((3, 256, 256, 256, 1), 8192),
     Derivative((3, 64, 64, 64, 3), 4096, dtype=torch.float64),
-    Derivative((3, 64, 64, 3), 1024, layer_norm=True),
+    gpu_target(Derivative((3, 64, 64, 3), 1024, layer_norm=True)),
     Derivative((12, 64, 64, 8), 1, "hessian"),
     Derivative((3, 64, 64, 64, 1), 4096, "hessian"),
     Derivative((2, 20, 20, 20, 1), 2540, "parameter_jacobian"),
     Derivative((3, 64, 64, 64, 3), 1024, "parameter_jacobian"),
-    Derivative((2, 20, 20, 20, 1), 2540, "laplacian", backward=True, loop=True),
-    Derivative((2, 50, 50, 50, 50, 1), 2601, "laplacian", backward=True),
+    gpu_target(Derivative((2, 20, 20, 20, 1), 2540, "laplacian", backward=True, loop=True)),
+    gpu_target(Derivative((2, 50, 50, 50, 50, 1), 2601, "laplacian", backward=True)),
 )
 def test_usual_derivatives(measure):
     measure()
