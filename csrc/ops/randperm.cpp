@@ -1,4 +1,5 @@
 // The ops that draw permutations as indices.
+#include "abi/boxing.h"
 #include "cpu/permutations/kernels.h"
 #include "ops/gpu/permutations.h"
 #include "ops/key.h"
@@ -89,8 +90,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) {
 
 // Registered for every back end, so that describe() can say what is wrong with a tensor.
 STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, m) {
-  m.impl("randperm_batched", TORCH_BOX(&randperm_batched));
-  m.impl("randperm_batched_", TORCH_BOX(&randperm_batched_));
+  m.impl("randperm_batched", boxed<randperm_batched>);
+  m.impl("randperm_batched_", boxed<randperm_batched_>);
 }
 
 }  // namespace batchops

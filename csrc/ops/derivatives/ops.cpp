@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "abi/boxing.h"
 #include "abi/text.h"
 #include "ops/derivatives/operands.h"
 #include "ops/gpu/derivatives/run.h"
@@ -243,10 +244,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, library) {
-  library.impl("derivatives", TORCH_BOX(&derivatives));
-  library.impl("derivatives_backward", TORCH_BOX(&derivatives_backward));
-  library.impl("parameter_jacobian", TORCH_BOX(&parameter_jacobian));
-  library.impl("parameter_jacobian_backward", TORCH_BOX(&parameter_jacobian_backward));
+  library.impl("derivatives", boxed<derivatives>);
+  library.impl("derivatives_backward", boxed<derivatives_backward>);
+  library.impl("parameter_jacobian", boxed<parameter_jacobian>);
+  library.impl("parameter_jacobian_backward", boxed<parameter_jacobian_backward>);
 }
 
 }  // namespace batchops::derivatives

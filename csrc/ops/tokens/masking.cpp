@@ -1,5 +1,6 @@
 // The op that masks tokens for a masked language model.
 #include "ops/gpu/masking.h"
+#include "abi/boxing.h"
 
 #include <array>
 
@@ -71,7 +72,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, m) {
-  m.impl("mask_tokens", TORCH_BOX(&mask_tokens));
+  m.impl("mask_tokens", boxed<mask_tokens>);
 }
 
 }  // namespace batchops

@@ -1,4 +1,5 @@
 // The ops that pad and join CPU tensors of different lengths.
+#include "abi/boxing.h"
 #include "abi/tensors.h"
 #include "cpu/tokens/kernels.h"
 
@@ -64,8 +65,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, m) {
-  m.impl("pad_batch", TORCH_BOX(&pad_batch));
-  m.impl("join_sequences", TORCH_BOX(&join_sequences));
+  m.impl("pad_batch", boxed<pad_batch>);
+  m.impl("join_sequences", boxed<join_sequences>);
 }
 
 }  // namespace batchops
