@@ -34,7 +34,6 @@ MATRICES = [(1024, 1024), (4096, 4096), (50_000, 768)]
     ShuffleInPlace((256 * 128, 49, 1), per=(0,)),
     ShuffleInPlace((1, 4096 * 4096, 1)),
     ShuffleWeights(VGG19_CHANNELS, with_loop=True),
-    Apply((4096, 196, 1), per=(0,)),
     *(Copy((4096, 196, 1), per=(0,), checked=checked) for checked in (True, False)),
     *(Copy((1, 10**6, 1), checked=checked) for checked in (True, False)),
     *(Copy((1, *shape), against_plain_copy=True) for shape in MATRICES),

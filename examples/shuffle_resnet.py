@@ -90,24 +90,23 @@ def main() -> None:
         print(f"{state:<12}ImageNet class {label.item():>3}, probability {confidence.item():.4f}")
 
     classify("pretrained")
-    names = batchops.shuffle_weights_(ours, seed=seed)
+    record = batchops.shuffle_weights_(ours, seed=seed)
     classify("shuffled")
     shuffle_by_torch(stock, orders_of_seed(original, seed))
     torch.testing.assert_close(ours, stock, rtol=0, atol=0)
-    batchops.shuffle_weights_(ours, seed=seed, inverse=True)
+    record.restore(ours)
     classify("restored")
     torch.testing.assert_close(ours, original, rtol=0, atol=0)
-    print(f"All {len(names)} shuffled tensors agree with torch's, and were restored exactly.")
+    print(f"All {len(record)} shuffled tensors agree with torch's, and were restored exactly.")
 
     def there_and_back() -> None:
-        batchops.shuffle_weights_(ours, seed=seed)
-        batchops.shuffle_weights_(ours, seed=seed, inverse=True)
+        batchops.shuffle_weights_(ours, seed=seed).restore(ours)
 
     stock_ms, our_ms = (
         1e3 * min(timeit.repeat(way, number=1, repeat=3))
         for way in (lambda: restore_by_torch(stock, shuffle_by_torch(stock)), there_and_back)
     )
-    megabytes = sum(original[name].numel() for name in names) * 8 / 1e6
+    megabytes = sum(original[name].numel() for name in record) * 8 / 1e6
     print(f"torch    {stock_ms:>8.1f} ms to shuffle and restore, with {megabytes:.0f} MB of orders")
     print(f"batchops {our_ms:>8.1f} ms, with one seed: {stock_ms / our_ms:.1f}x as fast")
 

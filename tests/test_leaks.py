@@ -47,6 +47,9 @@ CALLS = {
     "invert_permutation": lambda: batchops.invert_permutation(PERM.short()),
     "permute_copy_": lambda: batchops.permute_copy_([X], [X], PERM, 0),
     "shuffle_weights_": lambda: batchops.shuffle_weights_({"a.rather.long.name.weight": X}),
+    "restore": lambda: batchops.shuffle_weights_({"w": X}, select={"*": "transposed_unit"}).restore(
+        {"w": X}
+    ),
     "laplacian": lambda: batchops.laplacian(NET, X).sum().backward(),
     "pad_batch": lambda: (batchops.pad_batch(ROWS), batchops.pad_batch([PERM, PERM[1:]])),
     "pack lists": lambda: batchops.pack_sequences(ROWS, 4, separator=0, leftover=PERM),

@@ -34,8 +34,7 @@ std::string device_name(Device device) {
          std::to_string(device.index);
 }
 
-Tensor allocate_dense(Ints shape, int32_t dtype, Device device, bool channels_last) {
-  checked_product(shape, "the result's shape");
+std::vector<int64_t> dense_strides(Ints shape, bool channels_last) {
   std::vector<int64_t> strides(shape.size());
   int64_t stride = 1;
   const auto place = [&](size_t dim) {
@@ -46,6 +45,12 @@ Tensor allocate_dense(Ints shape, int32_t dtype, Device device, bool channels_la
   for (size_t dim = shape.size(); dim-- > 0;) {
     if (!channels_last || dim != 1) place(dim);
   }
+  return strides;
+}
+
+Tensor allocate_dense(Ints shape, int32_t dtype, Device device, bool channels_last) {
+  checked_product(shape, "the result's shape");
+  const std::vector<int64_t> strides = dense_strides(shape, channels_last);
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, device.type,
                                device.index, &handle) != AOTI_TORCH_SUCCESS) {
@@ -143,6 +148,10 @@ Tensor view_of(const Tensor& base, Ints shape, Ints strides, int64_t offset) {
   TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(base.get(), shape.size(), shape.data(),
                                                         strides.data(), offset, &view));
   return Tensor(view);
+}
+
+Tensor contiguous_view_of(const Tensor& base, Ints shape) {
+  return view_of(base, shape, dense_strides(shape, false), 0);
 }
 
 void set_to_zero(const Tensor& tensor) { TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(tensor.get())); }

@@ -55,6 +55,9 @@ void prefer_huge_pages(std::span<const Tensor> results);
 // A view of `base` that starts `offset` elements after it.
 Tensor view_of(const Tensor& base, Ints shape, Ints strides, int64_t offset);
 
+// A contiguous view of the start of `base`.
+Tensor contiguous_view_of(const Tensor& base, Ints shape);
+
 void set_to_zero(const Tensor& tensor);
 
 // copy_, with no gradient.

@@ -45,6 +45,31 @@ void parallel_for(int64_t count, int64_t grain, const Body& body) {
   if (failure) std::rethrow_exception(failure);
 }
 
+// The ranges of a parallel_for, fixed beforehand so that each can be given scratch of its own.
+class Split {
+ public:
+  Split(int64_t count, int64_t grain) : count_(count) {
+    const int64_t parts =
+        count < 2 * grain ? 1 : std::min<int64_t>(thread_count(), ceil_div(count, grain));
+    longest_ = std::max<int64_t>(ceil_div(count, parts), 1);
+  }
+
+  int64_t parts() const { return ceil_div(count_, longest_); }
+  int64_t longest() const { return longest_; }
+
+  // Calls body(part, begin, end) for each part.
+  template <typename Body>
+  void run(const Body& body) const {
+    parallel_for(parts(), 1, [&](int64_t part, int64_t end) {
+      for (; part < end; ++part)
+        body(part, part * longest_, std::min((part + 1) * longest_, count_));
+    });
+  }
+
+ private:
+  int64_t count_, longest_;
+};
+
 constexpr int64_t kCacheLineBytes = 64;
 
 // While a call's buffers total less than this, glibc hands back memory that was touched before.

@@ -9,5 +9,6 @@ void bind_guards(pybind11::module_& module);
 void bind_isa(pybind11::module_& module);
 void bind_sequences(pybind11::module_& module);
 void bind_strides(pybind11::module_& module);
+void bind_weights(pybind11::module_& module);
 
 }  // namespace batchops

@@ -5,4 +5,5 @@ PYBIND11_MODULE(_C, module) {
   batchops::bind_isa(module);
   batchops::bind_sequences(module);
   batchops::bind_strides(module);
+  batchops::bind_weights(module);
 }

@@ -18,13 +18,18 @@ bool is_list_or_tuple(py::handle object) {
   return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
 }
 
+// A plain ndarray is a built-in type, and is spared the search for an attribute.
+bool may_have_mask(py::handle array) {
+  return PyType_HasFeature(Py_TYPE(array.ptr()), Py_TPFLAGS_HEAPTYPE) && py::hasattr(array, "mask");
+}
+
 // Empty unless `object` is a NumPy array that can be read as it lies.
 std::optional<IdArray> id_array(py::handle object) {
   using enum IntegerType;
   constexpr IntegerType kTypes[2][4] = {{kUInt8, kUInt16, kUInt32, kUInt64},
                                         {kInt8, kInt16, kInt32, kInt64}};
   constexpr char kSwapped = std::endian::native == std::endian::little ? '>' : '<';
-  if (!py::isinstance<py::array>(object)) return std::nullopt;
+  if (!py::isinstance<py::array>(object) || may_have_mask(object)) return std::nullopt;
   const auto array = py::reinterpret_borrow<py::array>(object);
   const py::dtype dtype = array.dtype();
   const char kind = dtype.kind();

@@ -1,4 +1,7 @@
 // The ops that apply a stored permutation.
+#include <map>
+
+#include "abi/boxing.h"
 #include "cpu/permutations/kernels.h"
 #include "ops/gpu/permutations.h"
 
@@ -25,13 +28,32 @@ void require_convertible(const Tensor& src, const Tensor& dst) {
   copy_into(allocate({}, dtype_code(dst)), allocate({}, dtype_code(src)));
 }
 
-// With `check`, a bad `perm` may be found after `dst` has been partly written.
-void permute(const Tensor& dst, const Tensor& src, const Roles& roles, const Tensor& perm,
-             const IndexRows& rows, bool inverse, bool check = false) {
-  PermutePlan plan = plan_permute(describe(dst, "dst"), describe(src, "src"), roles);
-  if (!is_on_gpu(dst)) return cpu::permute(plan, rows, inverse, check);
-  if (check) check_perm(perm, rows, plan.n, /*wait=*/false);
-  gpu::permute({dst, src, std::move(plan)}, perm, rows, inverse);
+Job plan_job(const Tensor& dst, const Tensor& src, const Roles& roles) {
+  return {dst, src, plan_permute(describe(dst, "dst"), describe(src, "src"), roles)};
+}
+
+// A source that needs converting, or that partly overlaps its destination, is permuted into a
+// temporary first. Returns one for each such pair. Those of one dtype take turns at one buffer.
+std::vector<std::optional<Tensor>> allocate_temporaries(std::span<const Tensor> dst,
+                                                        std::span<const Tensor> src) {
+  std::vector<size_t> largest_first;
+  for (size_t i = 0; i < dst.size(); ++i) {
+    const Strided to = describe(dst[i], "dst"), from = describe(src[i], "src");
+    if (dtype_code(src[i]) != dtype_code(dst[i]) ||
+        (may_overlap(to, from) && !is_same_view(to, from))) {
+      largest_first.push_back(i);
+    }
+  }
+  std::ranges::sort(largest_first, std::greater{}, [&](size_t i) { return dst[i].numel(); });
+  std::vector<std::optional<Tensor>> temporaries(dst.size());
+  std::map<int32_t, Tensor> buffers;
+  for (const size_t i : largest_first) {
+    const int32_t dtype = dtype_code(src[i]);
+    if (!buffers.contains(dtype))
+      buffers.emplace(dtype, allocate(shape_of(dst[i]), dtype, device_of(dst[i])));
+    temporaries[i] = contiguous_view_of(buffers.at(dtype), shape_of(dst[i]));
+  }
+  return temporaries;
 }
 
 // With `inverse`, the result has `n` entries, and is zero where `perm` puts nothing.
@@ -51,7 +73,15 @@ Tensor apply_permutation(Tensor x, Tensor perm, Dims dim, Dims per, bool inverse
   const std::vector<int64_t> shape = resized_shape(src, roles, inverse ? range : rows.count);
   Tensor result = allocate_like(x, shape);
   if (inverse && rows.count < range) set_to_zero(result);
-  permute(result, x, roles, perm, rows, inverse, /*check=*/true);
+  const Job job = plan_job(result, x, roles);
+  cpu::WriteQueue writes;
+  if (is_on_gpu(x)) {
+    check_perm(perm, rows, job.plan.n, /*wait=*/false);
+    gpu::queue_permute(writes, job, std::nullopt, perm, rows, inverse);
+  } else {
+    cpu::queue_permute(writes, job.plan, rows, inverse, /*check=*/true);
+  }
+  writes.run();
   return result;
 }
 
@@ -97,18 +127,21 @@ void permute_copy_(std::vector<Tensor> dst, std::vector<Tensor> src, Tensor perm
     rows = index_rows(perm);
   }
 
-  for (const Tensor& tensor : dst) announce_write(tensor, "dst");
+  const std::vector<std::optional<Tensor>> temporaries = allocate_temporaries(dst, src);
+  std::vector<Job> jobs;
+  for (size_t i = 0; i < pairs; ++i)
+    jobs.push_back(plan_job(temporaries[i].value_or(dst[i]), src[i], roles[i]));
+  const bool on_gpu = is_on_gpu(perm);
+  const std::optional<Tensor> stage = on_gpu ? gpu::allocate_stage(jobs) : std::nullopt;
+  cpu::WriteQueue writes;
   for (size_t i = 0; i < pairs; ++i) {
-    const Strided to = describe(dst[i], "dst"), given = describe(src[i], "src");
-    if (dtype_code(src[i]) == dtype_code(dst[i]) &&
-        (is_same_view(to, given) || !may_overlap(to, given))) {
-      permute(dst[i], src[i], roles[i], perm, rows, inverse);
-    } else {
-      const Tensor permuted = allocate(to.sizes, dtype_code(src[i]), device_of(dst[i]));
-      permute(permuted, src[i], roles[i], perm, rows, inverse);
-      copy_into(dst[i], permuted);
-    }
+    on_gpu ? gpu::queue_permute(writes, jobs[i], stage, perm, rows, inverse)
+           : cpu::queue_permute(writes, jobs[i].plan, rows, inverse, /*check=*/false);
+    if (temporaries[i]) writes.add(0, [&, i](char*) { copy_into(dst[i], *temporaries[i]); });
   }
+  writes.run([&] {
+    for (const Tensor& tensor : dst) announce_write(tensor, "dst");
+  });
 }
 
 }  // namespace
@@ -124,9 +157,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(batchops, m) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(batchops, CompositeExplicitAutograd, m) {
-  m.impl("apply_permutation", TORCH_BOX(&apply_permutation));
-  m.impl("invert_permutation", TORCH_BOX(&invert_permutation));  // Python registers the GPUs'
-  m.impl("permute_copy_", TORCH_BOX(&permute_copy_));
+  m.impl("apply_permutation", boxed<apply_permutation>);
+  m.impl("invert_permutation", boxed<invert_permutation>);  // Python registers the GPUs'
+  m.impl("permute_copy_", boxed<permute_copy_>);
 }
 
 }  // namespace batchops

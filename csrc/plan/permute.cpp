@@ -132,9 +132,13 @@ IndexRows plan_index_rows(const Strided& perm, IntegerType type) {
                  type,
                  checked_product(perm.sizes.first(perm.rank() - 1), "perm"),
                  perm.sizes.back(),
-                 {}};
-  for (int64_t dim = 0; dim < perm.rank(); ++dim)
-    rows.entries.append({perm.sizes[dim], 0, perm.step(dim)});
+                 {},
+                 {},
+                 perm.step(perm.rank() - 1)};
+  for (int64_t dim = 0; dim + 1 < perm.rank(); ++dim)
+    rows.starts.append({perm.sizes[dim], 0, perm.step(dim)});
+  rows.entries = rows.starts;
+  rows.entries.append({rows.count, 0, rows.step});
   return rows;
 }
 

@@ -43,6 +43,11 @@ struct PermutePlan {
   bool is_empty, in_place;
   Nest groups, repeats, entries;  // `repeats` covers the lines of one group
   Cell cell;
+
+  // Whether each index moves one word of one line, whose entries are evenly spaced.
+  bool moves_single_words() const {
+    return repeats.size() == 1 && cell.is_word() && entries.depth() <= 1;
+  }
 };
 
 // The two have one shape, except that one may be shorter along a single permuted dim, or `dst` may
@@ -54,7 +59,16 @@ struct IndexRows {
   const char* data;
   IntegerType type;
   int64_t rows, count;
-  Nest entries;  // over all rows, on the `src` side
+  // In bytes, on the `src` side: over the indices of all rows, and over the first of each.
+  Nest entries, starts;
+  int64_t step;  // from one index of a row to the next
+
+  int64_t index_bytes() const {
+    return visit_integer_type(type, [](auto zero) { return sizeof(zero); });
+  }
+  bool has_packed_rows() const { return step == index_bytes(); }
+  // Whether neighbouring rows lie closer together than the neighbouring indices of one.
+  bool interleaves() const { return starts.innermost().src != 0 && starts.innermost().src < step; }
 };
 
 IndexRows plan_index_rows(const Strided& perm, IntegerType type);

@@ -18,10 +18,11 @@ from batchops._permutations.inversion import invert_permutation
 from batchops._permutations.permute import apply_permutation, permute_copy_
 from batchops._permutations.randperm import randperm_batched
 from batchops._permutations.shuffle import shuffle, shuffle_
-from batchops._permutations.weights import shuffle_weights_
 from batchops._tokens.collator import Collator
 from batchops._tokens.masking import mask_tokens
 from batchops._tokens.sequences import pack_sequences, pad_batch
+from batchops._weights.api import shuffle_weights_
+from batchops._weights.record import WeightShuffle
 
 __version__ = "0.2.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Collator",
     "Derivatives",
     "Explanation",
+    "WeightShuffle",
     "apply_permutation",
     "derivatives",
     "divergence",

@@ -14,6 +14,11 @@ from torch.types import Device
 Ints = int | Sequence[int]
 TensorLike = Tensor | npt.ArrayLike
 
+MASK_ADVICE = (
+    "has masked entries, and a tensor cannot hold their mask; "
+    "pass `.filled(value)`, or `.data` and `.mask` in turn"
+)
+
 
 def as_int(value: Any, name: str, limit: int = 2**63) -> int:
     """An integer from -2**63 up to, but not including, `limit`."""
@@ -22,6 +27,7 @@ def as_int(value: Any, name: str, limit: int = 2**63) -> int:
             return value  # type: ignore[return-value]
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+        require_unmasked(value, name)
         try:
             value = operator.index(value)
         except TypeError:
@@ -54,13 +60,30 @@ def as_tensor(
     if isinstance(value, Tensor):
         _require_plain(value, name)
         return value
-    if isinstance(value, np.ndarray) and not is_dynamo_compiling() and not _is_shareable(value):
+    require_unmasked(value, name)
+    if isinstance(value, np.ndarray) and not is_dynamo_compiling() and not is_shareable(value):
         value = value.astype(value.dtype.newbyteorder("="), order="C")
     try:
         tensor = torch.as_tensor(value, dtype=dtype, device="cpu")
         return tensor if device is None else moved_to(tensor, torch.device(device))
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read as a tensor: {error}") from None
+
+
+def require_unmasked(value: Any, name: str) -> None:
+    """torch reads a NumPy masked array, in a list too, as if its masked entries were data."""
+    if isinstance(value, (list, tuple)):
+        # One pass over the types spares a list of numbers a call for each of them.
+        if is_dynamo_compiling() or not set(map(type, value)) <= {int, float, bool}:
+            for item in value:
+                require_unmasked(item, name)
+    elif is_masked(value):
+        raise TypeError(f"{name} {MASK_ADVICE}")
+
+
+def is_masked(value: Any) -> bool:
+    is_subclass = isinstance(value, np.ndarray) and type(value) is not np.ndarray
+    return is_subclass and np.ma.is_masked(value)
 
 
 def moved_to(tensor: Tensor, device: torch.device) -> Tensor:
@@ -88,7 +111,7 @@ def as_perm(perm: TensorLike, device: Device = None) -> Tensor:
 def as_writable_tensor(value: Any, name: str) -> Tensor:
     """A tensor over the caller's own memory."""
     if isinstance(value, np.ndarray):
-        if not _is_shareable(value):
+        if not is_shareable(value):
             raise ValueError(
                 f"{name} cannot be written in place: the array is read-only, reversed, "
                 "byte-swapped or part of a record"
@@ -102,7 +125,11 @@ def as_writable_tensor(value: Any, name: str) -> Tensor:
     return as_tensor(value, name)
 
 
-def _is_shareable(array: npt.NDArray[Any]) -> bool:
+def is_dtensor(tensor: Any) -> bool:
+    return hasattr(tensor, "placements")  # importing the class itself takes a second
+
+
+def is_shareable(array: npt.NDArray[Any]) -> bool:
     return (
         array.flags.writeable
         and array.dtype.isnative
@@ -113,7 +140,10 @@ def _is_shareable(array: npt.NDArray[Any]) -> bool:
 def _require_plain(tensor: Tensor, name: str) -> None:
     if tensor.is_nested:
         raise ValueError(f"{name} must not be a nested tensor; pad it first")
-    if hasattr(tensor, "placements") or hasattr(tensor, "local_shards"):
-        raise ValueError(f"{name} must not be a sharded tensor; gather it or pass its local shard")
+    if is_dtensor(tensor) or hasattr(tensor, "local_shards"):
+        raise ValueError(
+            f"{name} must not be a sharded tensor; gather it first, or shuffle a DTensor where it "
+            "lies with shuffle_weights_"
+        )
     if isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
         raise ValueError(f"{name} is not initialised yet; run the module once first")

@@ -27,6 +27,17 @@ def draw_key(generator: torch.Generator | None, seed: int | None, device: Device
     return torch.full((), signed, dtype=torch.int64, device=device)
 
 
+def require_seed_to_undo(
+    inverse: bool, generator: torch.Generator | None, seed: int | None
+) -> None:
+    """The inverse of a fresh draw is one more shuffle, and its seed would be lost."""
+    if inverse and seed is None and generator is None:
+        raise ValueError(
+            "inverse=True needs the seed or the generator of the shuffle to undo; "
+            "for the global generator, pass the device's own, such as torch.default_generator"
+        )
+
+
 def _draw_from(generator: torch.Generator) -> Tensor:
     if not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, not {type(generator)}")

@@ -56,7 +56,9 @@ void shuffle_counting_matrix(std::istream& in) {
       "x", reinterpret_cast<char*>(values.data()), {&asked[1], 2}, strides, sizeof(int32_t)};
   const Roles roles = plan_roles(x, {&asked[3], 1}, Ints(&other, asked[4]));
   const PermutePlan plan = plan_permute(x, x, roles);
-  cpu::shuffle(plan, {&asked[0], plan.groups.size(), 0, false});
+  cpu::WriteQueue writes;
+  cpu::queue_shuffle(writes, plan, {&asked[0], plan.groups.size(), 0, false});
+  writes.run();
   print(values);
 }
 

@@ -44,6 +44,7 @@ def sample_arguments():
         ),
         (ops.shuffle_, (x, key, [1], [0])),
         (ops.shuffle_weights_, ([x, x[0].clone()], key, ["a", "b"], "kernel", "unit")),
+        (ops.shuffle_weights_, ([x], key, ["a"], "kernel", "unit", True, ["unit"], [7])),
         (ops.apply_permutation, (leaf, perm[:, :2], [1], [0])),
         (ops.apply_permutation, (leaf, perm, [1], [0], True, 6)),
         (ops.invert_permutation, (perm,)),
@@ -241,7 +242,7 @@ def test_meta_tensors_give_shapes():
     assert [(r.shape, r.dtype, r.device.type) for r in results] == [
         (r.shape, r.dtype, "meta") for r in everything(torch.zeros(3, 10), 0)
     ]
-    assert shuffle_weights_(torch.nn.Linear(3, 3, device="meta")) == ["weight"]
+    assert shuffle_weights_({"weight": torch.empty(3, 3, device="meta")}) == ["weight"]
 
 
 def test_default_device_places_new_indices_only():

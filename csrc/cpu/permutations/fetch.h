@@ -28,6 +28,8 @@ class LineFetcher {
     }
   }
 
+  bool is_idle() const { return bytes_ == 0; }
+
   BATCHOPS_INLINE void operator()(int64_t number, const char* line) const {
     if ((number & skip_mask_) == 0) fetch_range(line + ahead_, bytes_, step_);
   }

@@ -15,29 +15,40 @@ Position copy_and_find_largest(Out* __restrict to, const Position* from, int64_t
   return largest;
 }
 
+template <typename Position>
+struct PositionWriter {
+  Position* row;
+  int64_t n, first_position;
+
+  void start_row() const {}
+  void operator()(int64_t i, uint64_t index) const { row[index] = first_position + i; }
+  void next_row() { row += n; }
+};
+
 template <typename Position, typename Index>
-void scatter_positions(Position* positions, PackedRows<Index> indices, RowSlice slice, int64_t n,
+void scatter_positions(Position* positions, SpacedRows<Index> indices, RowSlice slice, int64_t n,
                        int64_t first_position) {
-  scan_slice(indices, slice, n, Unchecked::marker(), [=](int64_t row) {
-    return [=, to = positions + row * n](int64_t i, uint64_t index) {
-      to[index] = first_position + i;
-    };
-  });
+  scan_slice(indices, slice, n, Unchecked::marker(0),
+             PositionWriter<Position>{positions, n, first_position});
 }
 
 // `slice` is whole rows that fit a tile, or a part of one row.
 template <typename Position>
 void scatter_positions(Position* positions, const IndexRows& perm, RowSlice slice) {
   const int64_t n = perm.count, end = slice.first + slice.count;
-  const bool done = visit_packed_rows(perm, n, [&](auto indices) {
-    scatter_positions(positions, indices.from(slice.first_row),
-                      {0, slice.rows, slice.first, slice.count}, n, 0);
-  });
+  const bool done =
+      perm.has_packed_rows() && visit_scanned_type(perm, n, [&]<typename Index>(Index) {
+        const auto scatter_run = [&](int64_t row, Offsets start, Axis run) {
+          scatter_positions(positions + row * n, rows_of_run<Index>(perm, start, run, Known<1>{}),
+                            {0, run.size, slice.first, slice.count}, n, 0);
+        };
+        perm.starts.for_each_run(slice.first_row, slice.rows, scatter_run);
+      });
   for (int64_t first = slice.first; !done && first < end; first += kIndicesPerTile) {
     const int64_t count = std::min(kIndicesPerTile, end - first);
     Position tile[kIndicesPerTile];
     read_rows(perm, {slice.first_row, slice.rows, first, count}, n, tile);
-    scatter_positions(positions, PackedRows<Position>{tile, count}, {0, slice.rows, 0, count}, n,
+    scatter_positions(positions, SpacedRows<Position>{tile, count}, {0, slice.rows, 0, count}, n,
                       first);
   }
 }

@@ -104,8 +104,8 @@ int64_t columns_per_band(const PermutePlan& plan) {
 }
 
 bool suits_inverting(const PermutePlan& plan) {
-  return !plan.is_empty && plan.groups.size() == 1 && plan.repeats.size() >= 16 &&
-         plan.k == plan.n && plan.n <= kLongestNarrowRow;
+  return plan.groups.size() == 1 && plan.repeats.size() >= 16 && plan.k == plan.n &&
+         plan.n <= kLongestNarrowRow;
 }
 
 Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads) {

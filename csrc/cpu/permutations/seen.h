@@ -1,8 +1,8 @@
 // Sets that count the distinct indices in rows of `count` indices below `n`.
 //
-// A set has room for rows() rows. marker() returns a call that adds an index to the first of them,
-// until it is moved on. take_count() returns how many distinct indices all of them hold and empties
-// the set.
+// A set has room for rows() rows: at most `most_rows`, and `least_rows` if it can afford them.
+// marker(row) returns a call that adds an index to that row, until it is moved on. take_count()
+// returns how many distinct indices all of them hold and empties the set.
 #pragma once
 
 #include <bit>
@@ -22,9 +22,10 @@ class SeenFlags {
     return n <= (rows >= thread_count() ? 1 << 20 : 1 << 17) && n / 96 <= count;
   }
 
-  SeenFlags(int64_t n, int64_t, int64_t most_rows)
+  SeenFlags(int64_t n, int64_t, int64_t least_rows, int64_t most_rows)
       : n_(n),
-        rows_(std::clamp<int64_t>(kCachedFlags / n, 1, most_rows)),
+        rows_(std::clamp<int64_t>(std::clamp(least_rows * n, kCachedFlags, kMostFlags) / n, 1,
+                                  most_rows)),
         size_(round_up(rows_ * n, kVectorBytes)),
         flags_(size_) {
     std::memset(flags_.data(), 0, size_);
@@ -39,7 +40,7 @@ class SeenFlags {
     void next_row() { flags += n; }
   };
 
-  Marker marker() const { return {flags_.data(), n_}; }
+  Marker marker(int64_t row) const { return {flags_.data() + row * n_, n_}; }
 
   void add_all(const SeenFlags& other) {
     uint8_t* const flags = flags_.data();
@@ -65,7 +66,7 @@ class SeenFlags {
   }
 
  private:
-  static constexpr int64_t kCachedFlags = 4096;
+  static constexpr int64_t kCachedFlags = 4096, kMostFlags = 1 << 20;
   int64_t n_, rows_, size_;
   Scratch<uint8_t> flags_;
 };
@@ -82,13 +83,13 @@ class SeenBits {
  public:
   static bool suits(int64_t n, int64_t count) { return n / 512 <= count; }
 
-  SeenBits(int64_t n, int64_t, int64_t) : size_(ceil_div(n, 64)), words_(size_) {
+  SeenBits(int64_t n, int64_t, int64_t, int64_t) : size_(ceil_div(n, 64)), words_(size_) {
     std::fill_n(words_.data(), size_, 0);
   }
 
   int64_t rows() const { return 1; }
 
-  auto marker() const {
+  auto marker(int64_t) const {
     return RowMarker(
         [words = words_.data()](uint64_t index) { words[index / 64] |= 1ull << index % 64; });
   }
@@ -113,14 +114,14 @@ class SeenBits {
 // For a few indices out of many: a hash table, sparse enough that probes rarely collide.
 class SeenHashes {
  public:
-  SeenHashes(int64_t, int64_t count, int64_t)
+  SeenHashes(int64_t, int64_t count, int64_t, int64_t)
       : bits_(std::bit_width(static_cast<uint64_t>(6 * count))), slots_(int64_t{1} << bits_) {
     take_count();
   }
 
   int64_t rows() const { return 1; }
 
-  auto marker() {
+  auto marker(int64_t) {
     return RowMarker([this, slots = slots_.data(), bits = bits_](uint64_t index) {
       uint64_t slot = index * uint64_t{0x9E3779B97F4A7C15} >> (64 - bits);
       while (slots[slot] != kEmpty && slots[slot] != index) slot = (slot + 1) % (1ull << bits);
@@ -142,9 +143,11 @@ class SeenHashes {
 
 // Stands in for a set where the indices have been checked already, or are not to be.
 struct Unchecked {
-  Unchecked(int64_t, int64_t, int64_t) {}
-  int64_t rows() const { return 1024; }
-  static auto marker() {
+  int64_t most_rows;
+
+  Unchecked(int64_t, int64_t, int64_t, int64_t most_rows) : most_rows(most_rows) {}
+  int64_t rows() const { return most_rows; }
+  static auto marker(int64_t) {
     return RowMarker([](uint64_t) {});
   }
   void add_all(const Unchecked&) {}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "abi/tensors.h"
+#include "cpu/write_queue.h"
 #include "gpu/params.h"
 #include "plan/nest.h"
 
@@ -28,6 +29,12 @@ void launch(const std::string& kernel, const std::vector<Tensor>& buffers, const
   launch_with_words(kernel, buffers,
                     {reinterpret_cast<const int64_t*>(&params), sizeof(Params) / sizeof(int64_t)},
                     grid);
+}
+
+template <typename Params>
+void queue_launch(cpu::WriteQueue& writes, const std::string& kernel,
+                  const std::vector<Tensor>& buffers, const Params& params, Grid grid) {
+  writes.add(0, [=](char*) { launch(kernel, buffers, params, grid); });
 }
 
 // `value` is at least 1.

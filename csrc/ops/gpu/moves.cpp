@@ -73,11 +73,15 @@ int64_t staged_bytes_of(const PermutePlan& plan) {
                   kWidestUnit);
 }
 
-void stage_long_rows(std::span<Job> jobs, int64_t unit_bytes) {
-  int64_t bytes = 0;
-  for (const Job& job : jobs) bytes += staged_bytes_of(job.plan);
-  if (bytes == 0) return;
-  const Tensor scratch = allocate({&bytes, 1}, aoti_torch_dtype_uint8(), device_of(jobs[0].dst));
+std::optional<Tensor> allocate_stage(int64_t bytes, std::span<const Job> jobs) {
+  if (bytes == 0) return std::nullopt;
+  return allocate({&bytes, 1}, aoti_torch_dtype_uint8(), device_of(jobs[0].dst));
+}
+
+void stage_long_rows(cpu::WriteQueue& writes, std::span<Job> jobs,
+                     const std::optional<Tensor>& stage, int64_t unit_bytes) {
+  if (std::ranges::none_of(jobs, needs_staging, &Job::plan)) return;
+  const Tensor& scratch = stage.value();
   char* unused = static_cast<char*>(scratch.data_ptr());
 
   StageParams params{};
@@ -97,7 +101,8 @@ void stage_long_rows(std::span<Job> jobs, int64_t unit_bytes) {
     job.plan = with_packed(job.plan, &Axis::src);
     job.plan.src = place;
   }
-  launch("permute_stage_" + std::to_string(unit_bytes), buffers.list(), params, {blocks});
+  queue_launch(writes, "permute_stage_" + std::to_string(unit_bytes), buffers.list(), params,
+               {blocks});
 }
 
 void MoveBuffers::add(const Job& job, Move& move, const Tensor& filler) {

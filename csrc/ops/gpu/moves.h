@@ -19,14 +19,18 @@ Move plan_move(const PermutePlan& plan, int64_t unit_bytes, const RowSource* sou
 
 // A row too long for one pass cannot be permuted in place, and is first copied to scratch.
 inline bool needs_staging(const PermutePlan& plan) {
-  return plan.in_place && plan.n > kUnitsPerPass;
+  return !plan.is_empty && plan.in_place && plan.n > kUnitsPerPass;
 }
 
 int64_t staged_bytes_of(const PermutePlan& plan);
 
+// On the device of the jobs, unless `bytes` is 0.
+std::optional<Tensor> allocate_stage(int64_t bytes, std::span<const Job> jobs);
+
 // Copies, in one launch, the sources that need staging, and points their jobs at the copies. The
-// jobs fit one launch.
-void stage_long_rows(std::span<Job> jobs, int64_t unit_bytes);
+// jobs fit one launch, and their copies fit `stage`.
+void stage_long_rows(cpu::WriteQueue& writes, std::span<Job> jobs,
+                     const std::optional<Tensor>& stage, int64_t unit_bytes);
 
 // The buffers of a launch of several moves. The kernel takes those of the first move, and reaches
 // the others by offsets, which only CUDA allows.

@@ -16,11 +16,17 @@ StoredRows plan_stored_rows(const IndexRows& rows, int64_t n, LoopWriter& loops)
 
 }  // namespace
 
-void permute(const Job& given, const Tensor& perm, const IndexRows& rows, bool inverse) {
-  if (given.plan.is_empty) return;
-  Job job = given;
+std::optional<Tensor> allocate_stage(std::span<const Job> jobs) {
+  int64_t bytes = 0;
+  for (const Job& job : jobs) bytes = std::max(bytes, staged_bytes_of(job.plan));
+  return allocate_stage(bytes, jobs);
+}
+
+void queue_permute(cpu::WriteQueue& writes, Job job, const std::optional<Tensor>& stage,
+                   const Tensor& perm, const IndexRows& rows, bool inverse) {
+  if (job.plan.is_empty) return;
   const int64_t unit_bytes = unit_bytes_of(job);
-  stage_long_rows({&job, 1}, unit_bytes);
+  stage_long_rows(writes, {&job, 1}, stage, unit_bytes);
   PermuteParams params{};
   LoopWriter loops(params.loops);
   params.move = plan_move(job.plan, unit_bytes, nullptr, loops);
@@ -28,8 +34,8 @@ void permute(const Job& given, const Tensor& perm, const IndexRows& rows, bool i
   params.scatter = inverse;
   MoveBuffers buffers;
   buffers.add(job, params.move, perm);
-  launch("permute_" + std::to_string(unit_bytes), buffers.list({perm}), params,
-         {blocks_for(params.move.tasks.count)});
+  queue_launch(writes, "permute_" + std::to_string(unit_bytes), buffers.list({perm}), params,
+               {blocks_for(params.move.tasks.count)});
 }
 
 bool check_permutations(const Tensor& perm, const IndexRows& rows, int64_t n, bool wait) {

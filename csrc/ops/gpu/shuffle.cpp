@@ -13,7 +13,6 @@ constexpr int64_t kMostSharedStagingBytes = 64 << 20;
 class Batch {
  public:
   bool has_room_for(const Job& job) const {
-    if (jobs_.empty()) return true;
     const Strided written = describe(job.dst, "dst");
     const auto collides = [&](const Job& other) {
       return may_overlap(written, describe(other.dst, "dst"));
@@ -31,10 +30,11 @@ class Batch {
     staged_bytes_ += staged_bytes_of(job.plan);
   }
 
-  void run(const Tensor& keys) && {
-    if (jobs_.empty()) return;
+  int64_t staged_bytes() const { return staged_bytes_; }
+
+  void queue(cpu::WriteQueue& writes, const std::optional<Tensor>& stage, const Tensor& keys) && {
     const int64_t unit_bytes = unit_bytes_of(jobs_[0]);
-    stage_long_rows(jobs_, unit_bytes);
+    stage_long_rows(writes, jobs_, stage, unit_bytes);
     ShuffleParams params{};
     LoopWriter loops(params.loops);
     MoveBuffers buffers;
@@ -50,7 +50,8 @@ class Batch {
       params.block_ends[i] = grid.blocks += blocks_for(move.tasks.count);
       grid.shared_bytes = std::max(grid.shared_bytes, tile_bytes(move.tasks, source));
     }
-    launch("shuffle_" + std::to_string(unit_bytes), buffers.list({keys}), params, grid);
+    queue_launch(writes, "shuffle_" + std::to_string(unit_bytes), buffers.list({keys}), params,
+                 grid);
   }
 
  private:
@@ -60,14 +61,17 @@ class Batch {
 
 }  // namespace
 
-void shuffle(std::span<const Job> jobs, const Tensor& keys) {
-  Batch batch;
+void queue_shuffles(cpu::WriteQueue& writes, std::span<const Job> jobs, const Tensor& keys) {
+  std::vector<Batch> batches;
+  int64_t staged_bytes = 0;
   for (const Job& job : jobs) {
     if (job.plan.is_empty) continue;
-    if (!batch.has_room_for(job)) std::exchange(batch, {}).run(keys);
-    batch.add(job);
+    if (batches.empty() || !batches.back().has_room_for(job)) batches.emplace_back();
+    batches.back().add(job);
+    staged_bytes = std::max(staged_bytes, batches.back().staged_bytes());
   }
-  std::move(batch).run(keys);
+  const std::optional<Tensor> stage = allocate_stage(staged_bytes, jobs);
+  for (Batch& batch : batches) std::move(batch).queue(writes, stage, keys);
 }
 
 }  // namespace batchops::gpu

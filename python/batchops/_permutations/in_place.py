@@ -4,8 +4,7 @@ A parameter, or a view of one, is overwritten as torch.nn.init does, with no rec
 write that a derivative depends on becomes a new tensor and a `copy_`, which autograd records.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +20,21 @@ from batchops._op_rules import (
     register_differentiable,
 )
 from batchops._permutations import gradients
+from batchops._permutations.memory import first_of_each_tie, have_distinct_addresses, is_wrapper
+from batchops._permutations.pairs import (
+    Pair,
+    join_pairs,
+    reads_earlier_write,
+    resolve_ties,
+    split_pairs,
+)
 
 _shuffle, _permute_copy = ops.shuffle_.default, ops.permute_copy_.default
 
 
 def shuffle_(x: Tensor, key: Tensor, dim: list[int], per: list[int], inverse: bool = False) -> None:
     if _needs_recording(x, x):
-        _require_writable(x, "x")
+        require_writable(x, "x")
         x.copy_(gradients.shuffle(x, key, dim, per, None, inverse))
     else:
         _overwrite(_shuffle, _detached(x), key, dim, per, inverse)
@@ -35,11 +42,18 @@ def shuffle_(x: Tensor, key: Tensor, dim: list[int], per: list[int], inverse: bo
 
 def shuffle_weights_(weights: list[Tensor], key: Tensor, names: list[str], *options: Any) -> None:
     for name, weight in zip(names, weights, strict=False):
-        if weight.requires_grad and _needs_recording(weight, weight):
-            raise ValueError(f"{name} is computed from other tensors; shuffle those instead")
-    _overwrite(
-        ops.shuffle_weights_.default, [_detached(each) for each in weights], key, names, *options
-    )
+        require_stored(weight, name)
+    weights = [_detached(each) for each in weights]
+    if weights and not is_dynamo_compiling() and is_wrapper(weights[0]):
+        # A traced op works on copies, in which it could no longer find the ties. So each
+        # repeat becomes an empty tensor, of a shape that suits every mode.
+        weights = [
+            weight if first == position else weight.new_empty(0, 0, 2)
+            for position, (weight, first) in enumerate(
+                zip(weights, first_of_each_tie(weights), strict=True)
+            )
+        ]
+    _overwrite(ops.shuffle_weights_.default, weights, key, names, *options)
 
 
 def permute_copy_(
@@ -52,34 +66,31 @@ def permute_copy_(
     inverse: bool = False,
     check: bool = True,
 ) -> None:
-    if len(dst) > 1 and is_compiling():
-        # A traced op reads all its sources first, so later pairs would miss earlier writes.
-        for target, source, dims, pers in _pairs(dst, src, dim, per, dim_counts):
-            permute_copy_([target], [source], perm, dims, pers, (), inverse, check)
-    elif any(map(_needs_torch_copy, dst, src)):
-        _copy_through_torch(list(_pairs(dst, src, dim, per, dim_counts)), perm, inverse)
+    # Dynamo cannot see which tensors share memory, so it keeps a list as one call of the op. That
+    # leads back here in the next stage of compiling, which can.
+    is_kept_whole = len(dst) > 1 and is_dynamo_compiling()
+    if len(dst) > 1 and not is_kept_whole and not have_distinct_addresses(dst):
+        pairs = resolve_ties(split_pairs(dst, src, dim, per, dim_counts))
+        if is_wrapper(dst[0]) and reads_earlier_write(pairs):
+            # A traced op reads all its sources first, so these need an op each.
+            for target, source, dims, pers in pairs:
+                permute_copy_([target], [source], perm, dims, pers, (), inverse, check)
+            return
+        dst, src, dim, per, dim_counts = join_pairs(pairs)
+    options = perm, dim, per, dim_counts, inverse, check
+    if not any(map(_needs_torch_copy, dst, src)):
+        _overwrite(_permute_copy, list(map(_detached, dst)), src, *options)
+    elif is_kept_whole:
+        _permute_copy(dst, src, *options)
     else:
-        targets = list(map(_detached, dst))
-        _overwrite(_permute_copy, targets, src, perm, dim, per, dim_counts, inverse, check)
-
-
-Pair = tuple[Tensor, Tensor, list[int], list[int]]
-
-
-def _pairs(
-    dst: list[Tensor], src: list[Tensor], dim: list[int], per: list[int], dim_counts: Sequence[int]
-) -> Iterator[Pair]:
-    dims, pers = iter(dim), iter(per)
-    counts = dim_counts or [len(dim) // len(dst)] * len(dst)
-    for target, source, count in zip(dst, src, counts, strict=True):
-        yield target, source, list(islice(dims, count)), list(islice(pers, len(per) // len(dst)))
+        _copy_through_torch(split_pairs(dst, src, dim, per, dim_counts), perm, inverse)
 
 
 def _copy_through_torch(pairs: list[Pair], perm: Tensor, inverse: bool) -> None:
     perm = perm.clone()  # it may be one of the targets
 
     def permuted(target: Tensor, source: Tensor, dim: list[int], per: list[int]) -> Tensor:
-        _require_writable(target, "dst")
+        require_writable(target, "dst")
         result = gradients.apply_permutation(source, perm, dim, per, inverse)
         if (target.shape, target.device) != (result.shape, result.device):
             raise ValueError(
@@ -88,14 +99,17 @@ def _copy_through_torch(pairs: list[Pair], perm: Tensor, inverse: bool) -> None:
             )
         return result.to(target.dtype)
 
-    for pair in pairs[1:]:  # a trial, to find any fault before the first write
-        permuted(*pair)
-    for pair in pairs:
-        target, result = pair[0], permuted(*pair)
+    def write(target: Tensor, result: Tensor) -> None:
         if _needs_recording(target, result):
             target.copy_(result)
         else:
             target.detach().copy_(result.detach())
+
+    # A trial meets any fault, a lack of memory included, before the first write.
+    for pair in pairs[1:]:
+        permuted(*pair)
+    for pair in pairs:
+        write(pair.target, permuted(*pair))
 
 
 def _overwrite(op: Callable[..., None], *arguments: Any) -> None:
@@ -125,7 +139,12 @@ def _needs_torch_copy(dst: Tensor, src: Tensor) -> bool:
     return has_lazy_sign or _needs_recording(dst, src)
 
 
-def _require_writable(tensor: Tensor, name: str) -> None:
+def require_stored(weight: Tensor, name: str) -> None:
+    if weight.requires_grad and _needs_recording(weight, weight):
+        raise ValueError(f"{name} is computed from other tensors; shuffle those instead")
+
+
+def require_writable(tensor: Tensor, name: str) -> None:
     if is_compiling():
         return
     if tensor.is_inference() and not torch.is_inference_mode_enabled():

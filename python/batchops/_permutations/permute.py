@@ -63,7 +63,8 @@ def permute_copy_(
     `dst` may be `src`, or overlap it. A parameter needs no `torch.no_grad()`.
 
     `dst` and `src` may be equally long lists that share `perm`, with one `dim` for all or a
-    sequence with one for each. All pairs are checked first, then copied in order.
+    sequence with one for each. All pairs are checked first, then copied in order. A tied tensor is
+    permuted once along each dim that it is listed with. A call that fails writes nothing.
 
     `check=False` skips the test that `perm` is a permutation. The values written are then
     unspecified if it is not, but no memory outside the tensors is touched.

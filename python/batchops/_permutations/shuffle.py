@@ -8,7 +8,7 @@ from torch import Tensor
 from batchops._arguments import Ints, TensorLike, as_int, as_tensor, as_writable_tensor
 from batchops._permutations import gradients, in_place
 from batchops._permutations.dims import read_dims
-from batchops._random import draw_key
+from batchops._random import draw_key, require_seed_to_undo
 
 Written = TypeVar("Written", bound=TensorLike)
 
@@ -31,13 +31,14 @@ def shuffle(
         per: The dims whose every index gets its own permutation, or "all" for all but `dim`.
             Other dims move together.
         k: Keep only the first `k` entries. Several dims then become one.
-        inverse: Undo the shuffle that the same seed makes.
+        inverse: Undo the shuffle that the same `seed` or `generator` makes. It needs one of them.
         generator: Where to draw the seed from. By default, torch's global generator.
         seed: A 64-bit integer to use in place of a generator.
     """
     x = as_tensor(x, "x")
     dims, pers = read_dims(x, dim, per)
     k = None if k is None else as_int(k, "k")
+    require_seed_to_undo(inverse, generator, seed)
     key = draw_key(generator, seed, x.device)
     return gradients.shuffle(x, key, dims, pers, k, inverse)
 
@@ -54,6 +55,7 @@ def shuffle_(
     """`shuffle` in place; returns `x`. A parameter needs no `torch.no_grad()`."""
     tensor = as_writable_tensor(x, "x")
     dims, pers = read_dims(tensor, dim, per)
+    require_seed_to_undo(inverse, generator, seed)
     key = draw_key(generator, seed, tensor.device)
     in_place.shuffle_(tensor, key, dims, pers, inverse)
     return x

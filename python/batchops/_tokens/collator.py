@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from batchops._arguments import as_int
+from batchops._arguments import as_int, is_masked
 from batchops._native import ops
 from batchops._random import draw_key
 from batchops._tokens.masking import as_probability
@@ -187,7 +187,7 @@ def _require_same_lengths(mask: Any, is_token: Any, field: str) -> None:
 
 def _with_integer_flags(flags: Any) -> Any:
     """Masks are often floats, as from `torch.ones(n)`. The reader names whatever else is wrong."""
-    if isinstance(flags, (Tensor, np.ndarray)):
+    if isinstance(flags, (Tensor, np.ndarray)) and not is_masked(flags):
         flags = flags.tolist()
     if not isinstance(flags, (list, tuple)):
         return flags

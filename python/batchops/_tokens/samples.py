@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from batchops import _C
+from batchops._arguments import MASK_ADVICE, is_masked
 
 _NOT_SEQUENCES = (str, bytes, Mapping, Set)
 
@@ -41,8 +42,10 @@ def as_readable(sequence: Any) -> Any:
     if isinstance(sequence, np.ndarray):
         if sequence.ndim != 1:
             raise TypeError(f"it must have one dim, but has shape {list(sequence.shape)}")
+        if is_masked(sequence):
+            raise TypeError(f"it {MASK_ADVICE}")
         is_readable = sequence.dtype.kind in "iub" and sequence.dtype.isnative
-        return sequence if is_readable else sequence.tolist()
+        return np.asarray(sequence) if is_readable else sequence.tolist()
     if not _is_ordered(sequence):
         raise TypeError(f"it must be a sequence of token ids, not {type(sequence).__name__}")
     return list(sequence)

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchops._arguments import require_unmasked
+
 Column = tuple[Any, ...]
 _NUMPY = (np.ndarray, np.generic)
 _UNREADABLE = (TypeError, ValueError, RuntimeError, OverflowError)
@@ -13,6 +15,7 @@ _UNREADABLE = (TypeError, ValueError, RuntimeError, OverflowError)
 
 def stack(column: Column, field: str) -> Tensor:
     """The column as one tensor, in the dtype that a loss expects."""
+    require_unmasked(column, field)
     try:
         stacked = _as_one_tensor(column)
     except _UNREADABLE as error:

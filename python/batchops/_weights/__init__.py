@@ -1,0 +1,1 @@
+"""Shuffling every weight of a model in one call, and undoing it."""

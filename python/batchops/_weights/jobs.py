@@ -1,0 +1,54 @@
+"""One call of the native op, which shuffles all its tensors or none."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from batchops._permutations import in_place
+
+
+class Job(NamedTuple):
+    name: str
+    mode: str | None  # None leaves it to the options
+    tensor: Tensor
+    row_offset: int = 0  # for a part of a weight: the number of its first permutation in the whole
+
+
+class Options(NamedTuple):
+    conv: str
+    linear: str
+    inverse: bool
+
+    def inverted(self) -> "Options":
+        return Options(self.conv, self.linear, not self.inverse)
+
+
+def run_jobs(jobs: list[Job], key: Tensor, options: Options) -> None:
+    if is_compiling() or not jobs or jobs[-1].tensor.is_inference():
+        return _call_op(jobs, key, options)
+    version = jobs[-1].tensor._version
+    try:
+        return _call_op(jobs, key, options)
+    except (RuntimeError, ValueError):
+        raise
+    except BaseException:
+        # Ctrl-C or an alarm during the op is raised only once it is done. The caller would then
+        # hold shuffled weights and no record of them.
+        if jobs[-1].tensor._version != version:
+            _call_op(jobs, key, options.inverted())
+        raise
+
+
+def _call_op(jobs: list[Job], key: Tensor, options: Options) -> None:
+    names, modes, tensors, row_offsets = (
+        [list(column) for column in zip(*jobs, strict=True)] if jobs else [[], [], [], []]
+    )
+    in_place.shuffle_weights_(
+        tensors,
+        key,
+        names,
+        *options,
+        [mode or "" for mode in modes] if any(modes) else None,
+        row_offsets if any(row_offsets) else [],
+    )
