@@ -6,7 +6,7 @@ from pathlib import Path
 
 import chart
 from races import Race, read_races
-from tables import each_workload, sweep_summary
+from tables import against_gather, each_workload, sweep_summary
 
 
 def main():
@@ -20,6 +20,7 @@ def main():
     sections = {
         "The sweep": sweep_summary(sweep),
         "Usual shapes": each_workload(usual),
+        "Against gather": against_gather(usual),
         "The sweep, worst first": each_workload(sorted(sweep, key=Race.ratio)),
     }
     (folder / "report.md").write_text(

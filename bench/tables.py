@@ -43,6 +43,25 @@ def each_workload(races):
     return table([*header, "Peak MB", "Peer's"], rows)
 
 
+def against_gather(races):
+    """A row for each shape, with both functions that take a stored `perm`."""
+    functions = "apply_permutation", "permute_copy_"
+    shapes = {}
+    for race in races:
+        if race.function in functions and "gather" in race.times:
+            shapes.setdefault(race.name.partition(" ")[2], {})[race.function] = race
+    rows = [
+        [
+            shape,
+            *(times(both[name].times["gather"] / both[name].times[EAGER]) for name in functions),
+            *(f"{times(both[name].ratio())} {both[name].peer}" for name in functions),
+        ]
+        for shape, both in shapes.items()
+        if len(both) == len(functions)
+    ]
+    return table(["Work", "Apply", "Copy", "Apply, fastest peer", "Copy, fastest peer"], rows)
+
+
 def sweep_summary(races):
     def row(title, group):
         large = [ratio for each in INTERFACES for ratio in ratios(group, each, large_only=True)]

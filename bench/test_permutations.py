@@ -34,7 +34,7 @@ MATRICES = [(1024, 1024), (4096, 4096), (50_000, 768)]
     ShuffleInPlace((256 * 128, 49, 1), per=(0,)),
     ShuffleInPlace((1, 4096 * 4096, 1)),
     ShuffleWeights(VGG19_CHANNELS, with_loop=True),
-    *(Copy((4096, 196, 1), per=(0,), checked=checked) for checked in (True, False)),
+    Copy((4096, 196, 1), per=(0,), checked=False),
     *(Copy((1, 10**6, 1), checked=checked) for checked in (True, False)),
     *(Copy((1, *shape), against_plain_copy=True) for shape in MATRICES),
     *(Copy((1, *shape), in_place=True) for shape in MATRICES),
@@ -48,6 +48,27 @@ MATRICES = [(1024, 1024), (4096, 4096), (50_000, 768)]
     Growth(*(Copy((rows, 4096, 1)) for rows in (4096, 40_960))),
 )
 def test_usual(measure):
+    measure()
+
+
+ROWS = [(100_000, 9), (12_000, 64), (4096, 196), (1500, 577), (512, 3000), (16, 50_000)]
+COLUMNS = [(3, 200_000), (196, 4096), (3000, 512), (100_000, 7)]
+TRANSPOSED_ROWS = [(200_000, 3), (20_000, 40), (4096, 196), (512, 3000), (7, 100_000)]
+
+
+@pytest.mark.usual(
+    *(
+        work
+        for kind in (Apply, Copy)
+        for work in [
+            *(kind((*shape, 1), per=(0,)) for shape in ROWS),
+            *(kind((1, *shape), per=(2,)) for shape in COLUMNS),
+            *(kind((*shape, 1), per=(0,), layout="transposed") for shape in TRANSPOSED_ROWS),
+        ]
+    )
+)
+def test_against_gather(measure):
+    """For rows, 1.2x `gather` to apply and 1.0x to copy. For the other layouts, 0.9x."""
     measure()
 
 
