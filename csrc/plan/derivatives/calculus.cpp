@@ -1,5 +1,7 @@
 #include "plan/derivatives/calculus.h"
 
+#include "plan/derivatives/operands_first.h"
+
 namespace batchops::derivatives {
 namespace {
 
@@ -39,16 +41,25 @@ int ForwardMode::chain_rule(const Node& node, const Derive& derive, std::vector<
   return graph_.sum(node.stage, node.width, terms);
 }
 
-int ForwardMode::first(int number, int column) {
-  if (number == kNone) return kNone;
-  const Node& node = graph_[number];
-  if (number == columns_[column].slot) {
-    return graph_.basis_vector(node.width, columns_[column].feature);
-  }
-  const int64_t key = memo_key(number, column);
-  if (const auto found = firsts_.find(key); found != firsts_.end()) return found->second;
-  const int result = chain_rule(node, [&](int operand) { return first(operand, column); }, {});
-  return firsts_[key] = result;
+template <typename Derive>
+int ForwardMode::memoized(Memo& memo, int root, int direction, const Derive& derive) {
+  if (root == kNone) return kNone;
+  if (const auto found = memo.find(memo_key(root, direction)); found != memo.end())
+    return found->second;
+  compute_operands_first(
+      root, [&](int number) { return memo.contains(memo_key(number, direction)); },
+      [&](int number, const auto& visit) { graph_[number].for_each_operand(visit); },
+      [&](int number) { memo.emplace(memo_key(number, direction), derive(number)); });
+  return memo.at(memo_key(root, direction));
+}
+
+int ForwardMode::first(int root, int column) {
+  return memoized(firsts_, root, column, [&](int number) {
+    const Node& node = graph_[number];
+    if (number == columns_[column].slot)
+      return graph_.basis_vector(node.width, columns_[column].feature);
+    return chain_rule(node, [&](int operand) { return first(operand, column); }, {});
+  });
 }
 
 int ForwardMode::second_order_operator(std::vector<Link> pairs) {
@@ -105,14 +116,11 @@ std::vector<Term> ForwardMode::curvature(int number, int which) {
   return terms;
 }
 
-int ForwardMode::second(int number, int which) {
-  if (number == kNone) return kNone;
-  const int64_t key = memo_key(number, which);
-  if (const auto found = seconds_.find(key); found != seconds_.end()) return found->second;
-  const Node& node = graph_[number];
-  const auto derive = [&](int operand) { return second(operand, which); };
-  const int result = chain_rule(node, derive, curvature(number, which));
-  return seconds_[key] = result;
+int ForwardMode::second(int root, int which) {
+  return memoized(seconds_, root, which, [&](int number) {
+    const auto derive = [&](int operand) { return second(operand, which); };
+    return chain_rule(graph_[number], derive, curvature(number, which));
+  });
 }
 
 Pullback ReverseMode::pull_back(const std::vector<Link>& seeds, int output) {

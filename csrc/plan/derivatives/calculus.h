@@ -56,6 +56,12 @@ class ForwardMode {
   int tangent_products(const Bend& bend, int second_order_operator, int stage);
 
  private:
+  using Memo = std::unordered_map<int64_t, int>;
+
+  // derive(node), which is called once for each node and only after it has been for the operands.
+  template <typename Derive>
+  int memoized(Memo& memo, int node, int direction, const Derive& derive);
+
   std::vector<Term> curvature(int node, int second_order_operator);
 
   template <typename Derive>
@@ -66,7 +72,7 @@ class ForwardMode {
   Processor processor_;
   std::vector<std::vector<Link>> operators_;
   std::map<std::vector<Link>, int> operator_numbers_;
-  std::unordered_map<int64_t, int> firsts_, seconds_;
+  Memo firsts_, seconds_;
 };
 
 struct Pullback {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plan/derivatives/operands_first.h"
+
 namespace batchops::derivatives {
 namespace {
 
@@ -174,9 +176,25 @@ int Graph::computed_once(int stage, int node) {
 }
 
 int Graph::slice(int whole, int from, int length) {
-  if (whole == kNone || length == nodes_[whole].width) return whole;
-  const std::array key{whole, from, length};
-  if (const auto found = slices_.find(key); found != slices_.end()) return found->second;
+  const auto is_whole = [&](Slice part) {
+    return part[0] == kNone || part[2] == nodes_[part[0]].width;
+  };
+  const Slice root{whole, from, length};
+  if (is_whole(root)) return whole;
+  const auto operands = [&](Slice part, const auto& visit) {
+    const Node& node = nodes_[part[0]];
+    if (node.op == Op::kActivate || node.op == Op::kSum)
+      node.for_each_operand([&](int operand) { visit({operand, part[1], part[2]}); });
+    for (const Piece& piece : clip(node.pieces, part[1], part[2], 0))
+      visit({piece.source, piece.from, piece.length});
+  };
+  compute_operands_first(
+      root, [&](Slice part) { return is_whole(part) || slices_.contains(part); }, operands,
+      [&](Slice part) { slices_.emplace(part, build_slice(part[0], part[1], part[2])); });
+  return slices_.at(root);
+}
+
+int Graph::build_slice(int whole, int from, int length) {
   Node node = nodes_[whole];
   int part;
   if (node.loaded) {
@@ -199,7 +217,7 @@ int Graph::slice(int whole, int from, int length) {
     }
     part = gather(node.stage, length, pieces);
   }
-  return slices_[key] = part;
+  return part;
 }
 
 }  // namespace batchops::derivatives

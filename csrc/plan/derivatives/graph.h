@@ -83,6 +83,10 @@ class Graph {
   int slice(int node, int from, int length);
 
  private:
+  using Slice = std::array<int, 3>;  // a node, its first feature and a length
+
+  // Once the slices that it is made of exist.
+  int build_slice(int node, int from, int length);
   int append(Node node, int stage);
   int intern(Node node, int stage);
   int zeros(int width) { return intern({.op = Op::kSum, .width = width}, 0); }
@@ -90,7 +94,7 @@ class Graph {
 
   std::deque<Node> nodes_;  // a deque keeps references valid as it grows
   std::unordered_map<std::string, int> known_;
-  std::map<std::array<int, 3>, int> slices_;
+  std::map<Slice, int> slices_;
   std::map<std::vector<int>, int> row_lists_, derived_numbers_;
   std::vector<std::vector<int>> derived_;
   int parameter_count_, last_stage_ = 0;

@@ -9,8 +9,9 @@
 namespace batchops::derivatives {
 namespace {
 
+constexpr std::string_view kFormat = "format 1";
 constexpr int64_t kMaxWidth = 1 << 24;
-constexpr size_t kMaxSteps = 4096;  // the planner recurses through them
+constexpr size_t kMaxSteps = 4096;
 constexpr int64_t kMaxResultsPerSample = 1 << 28;
 
 // The words of one clause.
@@ -113,8 +114,11 @@ std::vector<int> parse_columns(Words words, const char* name, int64_t limit) {
 }  // namespace
 
 Program parse_program(std::string_view text) {
+  const std::string_view header = text.substr(0, text.find(';'));
+  require(header == kFormat, "program: expected '", kFormat, "' in '", header.substr(0, 80),
+          "'; a later format needs a later batchops");
   std::vector<Words> clauses;
-  for (size_t begin = 0, end; begin <= text.size(); begin = end + 1) {
+  for (size_t begin = header.size() + 1, end; begin <= text.size(); begin = end + 1) {
     end = std::min(text.find(';', begin), text.size());
     clauses.emplace_back(text.substr(begin, end - begin));
   }

@@ -1,8 +1,10 @@
 """A program and its request as one string, which is how the ops take them.
 
 A string costs little to pass, and torch.compile and torch.export keep it as a constant. Clauses
-are joined by ";": want, wrt, outputs, then the steps. Lists of columns are written as runs, and
-floats as the integers that share their bits. csrc/plan/derivatives/program.cpp reads it.
+are joined by ";": the format, want, wrt, outputs, then the steps. Lists of columns are written as
+runs, and floats as the integers that share their bits. csrc/plan/derivatives/program.cpp reads it.
+
+Exported programs store this text, so every later release must read each format that was released.
 """
 
 import functools
@@ -24,6 +26,7 @@ from batchops._derivatives.program import (
     runs_of,
 )
 
+_FORMAT = "format 1"
 _PLAIN_STEPS = {"input": Input, "parameter": Parameter, "add": Add, "multiply": Multiply}
 
 
@@ -55,6 +58,7 @@ def _encode_columns(name: str, columns: Sequence[int]) -> str:
 def encode(program: Program, request: Request) -> str:
     return ";".join(
         [
+            _FORMAT,
             _clause("want", request.want),
             _encode_columns("wrt", request.wrt),
             _encode_columns("outputs", request.outputs),
@@ -87,8 +91,14 @@ def _decode_columns(clause: str) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=256)
 def decode(text: str) -> tuple[Program, Request]:
+    header, *clauses = text.split(";")
+    if header != _FORMAT:
+        raise ValueError(
+            f"program: expected {_FORMAT!r} in {header[:80]!r}; "
+            "a later format needs a later batchops"
+        )
     try:
-        want, wrt, outputs, *steps = text.split(";")
+        want, wrt, outputs, *steps = clauses
         request = Request(tuple(want.split()[1:]), _decode_columns(wrt), _decode_columns(outputs))
         return tuple(map(_decode_step, steps)), request
     except (ValueError, KeyError, TypeError, struct.error) as error:
@@ -97,6 +107,6 @@ def decode(text: str) -> tuple[Program, Request]:
 
 def keep_results(text: str, kept: Sequence[bool]) -> str:
     """The same program and request, wanting only the flagged results."""
-    want, rest = text.split(";", 1)
+    header, want, rest = text.split(";", 2)
     names = [name for name, keep in zip(want.split()[1:], kept, strict=True) if keep]
-    return f"{_clause('want', names)};{rest}"
+    return f"{header};{_clause('want', names)};{rest}"

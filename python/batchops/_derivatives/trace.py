@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,8 +138,12 @@ def trace_model(model: Callable[..., Any], reach: Reach, trace: Trace) -> Traced
     """Leaves the model as it was. Raises Unfusable with the reason if there is no program."""
     effects = Effects()
     tracer = _Tracer(trace, reach, effects)
+    # torch.export records an autocast block even if it is empty, and then cannot load it.
+    no_autocast = (
+        torch.autocast(trace.device.type, enabled=False) if trace.autocast else nullcontext()
+    )
     try:
-        with torch.enable_grad(), torch.autocast(trace.device.type, enabled=False), effects, tracer:
+        with torch.enable_grad(), no_autocast, effects, tracer:
             output = model(*trace.inputs)
     except Exception as error:
         raise Unfusable(tracer.failure or f"it needs real tensors ({error})") from None
