@@ -1,6 +1,7 @@
 """Brings arguments from the forms that users have to the forms that the ops take."""
 
 import operator
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,7 +73,7 @@ def as_tensor(
 
 def require_unmasked(value: Any, name: str) -> None:
     """torch reads a NumPy masked array, in a list too, as if its masked entries were data."""
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple, deque)):
         # One pass over the types spares a list of numbers a call for each of them.
         if is_dynamo_compiling() or not set(map(type, value)) <= {int, float, bool}:
             for item in value:

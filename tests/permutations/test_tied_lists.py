@@ -32,6 +32,10 @@ CASES = {
         lambda w, v: ([w, v, w], [v, v, v], 0),
         lambda w, v: v[PERM][PERM],
     ),
+    "a repeat changes no source": (
+        lambda w, v: ([v, w, v, w], [v] * 4, [0, 0, 0, 1]),
+        lambda w, v: v[PERM][PERM][:, PERM],
+    ),
     "halves are no tie": (
         lambda w, v: ([w[:, :3], w[:, 3:], w[:, :3]], [w[:, :3], w[:, 3:], w[:, :3]], 0),
         lambda w, v: w[PERM],
@@ -107,3 +111,13 @@ def test_arrays():
     expected = w[PERM.numpy()]
     permute_copy_([w, w.T], [w, w.T], PERM, [0, 1])
     assert (w == expected).all()
+    reversed_source = np.arange(36.0).reshape(6, 6)[::-1]
+    permute_copy_([w, w], [reversed_source] * 2, PERM, [0, 1])
+    assert (w == reversed_source[PERM.numpy()][:, PERM.numpy()]).all()
+
+
+def test_a_write_that_autograd_refuses_is_met_before_any_other():
+    first, second = torch.arange(6.0), (2 * torch.randn(12, requires_grad=True)).chunk(2)[0]
+    with pytest.raises(RuntimeError, match="view"):
+        permute_copy_([first, second], [first, second], PERM, 0)
+    assert first.tolist() == list(range(6))

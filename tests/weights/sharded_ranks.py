@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import signal
 from unittest import mock
 
 import pytest
@@ -66,7 +67,7 @@ def check_fsdp(mesh):
     check_modes(model, whole)
     check_modes(model.state_dict(), whole)
 
-    with CommDebugMode() as communication:
+    with CommDebugMode() as communication, torch.inference_mode():
         shuffle_weights_(model, linear="unit", seed=1).restore(model)
     assert communication.get_total_counts() == 0
 
@@ -131,6 +132,18 @@ def check_failures(mesh):
         ):
             shuffle_weights_(model, seed=1)
         assert equal_states(gathered(model), before)
+
+    # Ctrl-C reaches one rank while it gathers the widest layer, and again while that is undone.
+    def interrupt_then_reduce(tensor, *arguments, reduce=dist.all_reduce, **options):
+        if is_last and tensor.numel() > 100:
+            signal.raise_signal(signal.SIGINT)
+        reduce(tensor, *arguments, **options)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    interrupting = mock.patch.object(dist, "all_reduce", interrupt_then_reduce)
+    with interrupting, pytest.raises(KeyboardInterrupt if is_last else RuntimeError):
+        shuffle_weights_(model, seed=1)
+    assert equal_states(gathered(model), before)
 
 
 def main():

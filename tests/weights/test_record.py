@@ -1,6 +1,7 @@
 """The record that shuffle_weights_ returns undoes the shuffle by itself."""
 
 import copy
+import dataclasses
 import json
 import pickle
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from weight_models import equal_states, make_net, make_tied_net, snapshot
 
-from batchops import WeightShuffle, shuffle_weights_
+from batchops import WeightShuffle, permute_copy_, shuffle_weights_
 
 TIES = {
     "same": lambda weight: weight,
@@ -128,6 +129,33 @@ def test_a_model_that_does_not_fit_is_left_alone(change, message):
     assert equal_states(state, before)
 
 
+@pytest.mark.parametrize("select", ["*", "qkv.*"])
+def test_tensors_that_overlap_in_part_are_restored_only_while_they_do(select):
+    fused = torch.randn(9, 4)
+    state = {"qkv.weight": fused, "q.weight": fused[:3]}
+    before = snapshot(state)
+    record = through_json(shuffle_weights_(state, select=select))
+    with pytest.raises(ValueError, match="shared part of their memory"):
+        record.restore(snapshot(state))
+    record.restore(state)
+    assert equal_states(state, before)
+
+
+def test_columns_of_one_matrix_do_not_overlap():
+    state = dict(zip(["q.weight", "k.weight"], torch.randn(4, 6).chunk(2, 1), strict=True))
+    before, record = snapshot(state), shuffle_weights_(state)
+    record.restore(apart := {name: value.contiguous() for name, value in state.items()})
+    assert equal_states(apart, before)
+
+
+def test_helpers_that_rebuild_lists():
+    Run = dataclasses.make_dataclass("Run", ["names"])
+    names = dataclasses.asdict(Run(shuffle_weights_(nn.Linear(2, 2))))["names"]
+    assert copy.deepcopy(names) == ["weight"]
+    with pytest.raises(ValueError, match="from its names alone"):
+        names.restore({})
+
+
 def test_a_record_stored_in_format_1():
     stored = json.loads(Path(__file__).with_name("record_format_1.json").read_text())
     state = {name: torch.tensor(values) for name, values in stored["shuffled"].items()}
@@ -182,6 +210,29 @@ def test_a_compiled_call_returns_a_record(backend, tie, select):
         record.restore(net)
         record.restore(untied)
     assert equal_states(net.state_dict(), before) and equal_states(untied, before)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("order", [(True, False), (False, True)])
+def test_one_function_serves_tied_and_untied_models(backend, order, monkeypatch):
+    # torch's own cache confuses the two, whatever the in-place op.
+    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
+
+    def scramble(net):
+        shuffle_weights_(net, seed=1)
+        both = [net.tokens.weight, net.head.weight]
+        permute_copy_(both, both, torch.arange(8).roll(1), 1)
+
+    torch.compiler.reset()
+    compiled = torch.compile(scramble, fullgraph=True, backend=backend)
+    for is_tied in order:
+        tie = lambda weight, is_tied=is_tied: nn.Parameter(weight.data if is_tied else weight + 1)
+        states = []
+        for function in (compiled, scramble):
+            torch.manual_seed(0)
+            function(net := make_tied_net(tie))
+            states.append(net.state_dict())
+        assert equal_states(*states), is_tied
 
 
 def test_one_graph_shuffles_evaluates_and_restores():

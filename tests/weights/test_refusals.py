@@ -31,11 +31,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*")
         ({}, {"linear": "columns", "select": lambda _, t: t.ndim}, "bias .* no columns"),
         ({"model": nn.Linear(2, 2)}, {}, "'model' holds a nested state dict or module"),
         ({}, {"linear": "kernel"}, "linear must be"),
-        ({}, {"select": {"4.*": "all"}}, "the mode of 4.weight must be"),
+        ({}, {"select": {"4.*": "all"}}, r"the mode of select\[.4...\] must be"),
         ({}, {"select": {"*": "kernel"}}, "2.weight .* no kernels"),
         ({}, {"select": ["0.*", "weight"]}, "select has 'weight', which matches no name"),
         ({"model": {"z": torch.eye(3)}}, {"select": "*"}, "'model' holds a nested"),
         ({"z.weight": TwoTensor(torch.eye(3), torch.eye(3))}, {}, "z.weight is a TwoTensor"),
+        ({}, {"select": ["4.bias"], "inverse": True, "seed": 1}, "4.bias.* would stay shuffled"),
         ({}, {"conv": "all"}, "conv must be"),
     ],
 )
@@ -102,6 +103,7 @@ LAYERS = {
     "parametrized, so": lambda: parametrize.register_parametrization(
         nn.Linear(6, 6), "weight", Symmetric()
     ),
+    "is masked": lambda: with_buffers(torch.randn(6, 6), weight_mask=torch.eye(6)),
     "packed.*absmax": lambda: with_buffers(
         small(18, 1, dtype=torch.uint8), **{"weight/absmax": torch.rand(1)}
     ),
@@ -145,15 +147,50 @@ def test_layers_that_only_look_computed():
 
 
 @pytest.mark.parametrize("layer", [nn.Linear, nn.LSTM])
-def test_layers_that_torch_has_quantized(layer):
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
+def test_layers_that_torch_has_quantized(layer, dtype):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            net = torch.ao.quantization.quantize_dynamic(nn.Sequential(layer(4, 4)))
+            net = torch.ao.quantization.quantize_dynamic(nn.Sequential(layer(4, 4)), dtype=dtype)
         except (AttributeError, RuntimeError):
             pytest.skip("this torch cannot quantize")
-    with pytest.raises(ValueError, match="holds quantized weights"):
+    for options in ({}, {"select": "*"}, {"inverse": True, "seed": 1}):
+        with pytest.raises(ValueError, match="holds quantized weights"):
+            shuffle_weights_(net, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_frozen_script():
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4)).eval())
+    assert shuffle_weights_(scripted) == ["0.weight"]
+    with pytest.raises(ValueError, match="is frozen"):
+        shuffle_weights_(torch.jit.freeze(scripted))
+
+
+def test_a_matrix_that_is_computed_from_a_vector():
+    class Flat(nn.Module):
+        forward = staticmethod(lambda vector: vector.view(4, 4))
+        right_inverse = staticmethod(torch.flatten)
+
+    net = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4))
+    parametrize.register_parametrization(net[1], "weight", nn.Softplus())
+    assert shuffle_weights_(net) == ["0.weight"]
+    parametrize.register_parametrization(net[0], "weight", Flat())
+    with pytest.raises(ValueError, match="layer '0' is parametrized"):
         shuffle_weights_(net)
+
+
+def test_parameters_without_their_buffers():
+    pruned = prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5)
+    with pytest.raises(ValueError, match="is pruned or normalised"):
+        shuffle_weights_(dict(pruned.named_parameters()))
+
+    class Params4bit(nn.Parameter):
+        quant_state = "nf4"
+
+    with pytest.raises(ValueError, match="layer 'fc' is packed"):
+        shuffle_weights_({"fc.weight": Params4bit(small(8, 1), requires_grad=False)})
 
 
 @pytest.mark.parametrize("options", [{}, {"select": "*"}, {"inverse": True, "seed": 1}])
@@ -163,7 +200,13 @@ def test_offloaded_weights(options):
     partitioned = nn.Sequential(nn.Linear(4, 4))  # as DeepSpeed's ZeRO stage 3 leaves it
     partitioned[0].weight.data, partitioned[0].weight.ds_shape = torch.empty(0), (4, 4)
     empty = nn.Sequential(nn.Linear(4, 4, device="meta"))
-    for model in (offloaded, offloaded.state_dict(), partitioned, empty):
+    for model in (
+        offloaded,
+        offloaded.state_dict(),
+        dict(offloaded.named_parameters()),
+        partitioned,
+        empty,
+    ):
         with pytest.raises(ValueError, match=r"0\.weight is .* offloaded or not loaded"):
             shuffle_weights_(model, **options)
 
@@ -186,8 +229,10 @@ def test_a_weight_of_another_library():
         shuffle_weights_({"fc.weight": types.SimpleNamespace(ndim=2, shape=(3, 3))})
 
 
-def test_an_interrupt_during_the_shuffle_leaves_the_weights_as_they_were(monkeypatch):
-    shuffle, interrupts = in_place.shuffle_weights_, [KeyboardInterrupt()]
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_an_interrupt_during_the_shuffle_leaves_the_weights_as_they_were(error, mode, monkeypatch):
+    shuffle, interrupts = in_place.shuffle_weights_, [error()]
 
     def shuffle_then_interrupt(*arguments):
         shuffle(*arguments)
@@ -195,8 +240,9 @@ def test_an_interrupt_during_the_shuffle_leaves_the_weights_as_they_were(monkeyp
             raise interrupts.pop()
 
     monkeypatch.setattr(in_place, "shuffle_weights_", shuffle_then_interrupt)
-    net = make_net()
-    before = copy.deepcopy(net.state_dict())
-    with pytest.raises(KeyboardInterrupt):
-        shuffle_weights_(net)
+    with mode():
+        net = make_net()
+        before = copy.deepcopy(net.state_dict())
+        with pytest.raises(error):
+            shuffle_weights_(net)
     assert equal_states(net.state_dict(), before)

@@ -3,12 +3,12 @@
 #include "cpu/permutations/cells.h"
 #include "cpu/permutations/fetch.h"
 #include "cpu/permutations/scan.h"
+#include "cpu/permutations/schedule.h"
 
 namespace batchops::cpu {
 namespace {
 
 constexpr int64_t kWordsPerThread = 8192;
-constexpr int64_t kMostStagedBytes = 512 << 10;
 
 // As many as stay in the first-level cache, with their copies and their indices.
 constexpr int64_t kCachedWords = 4096;

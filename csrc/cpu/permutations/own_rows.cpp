@@ -7,6 +7,7 @@
 #include "cpu/permutations/mask_lanes.h"
 #include "cpu/permutations/registers.h"
 #include "cpu/permutations/scan.h"
+#include "cpu/permutations/schedule.h"
 #include "cpu/permutations/short_lines.h"
 
 namespace batchops::cpu {
@@ -18,8 +19,8 @@ constexpr int64_t kLongestMarkedScatter = 256 << 10;
 // Past this, the line and the fingerprints' string push each other out of the first-level cache.
 constexpr int64_t kLongestFingerprintedMove = 32 << 10;
 
-// Short lines are staged this many bytes at a time, and long ones at most that many.
-constexpr int64_t kStagedBytes = 8 << 10, kMostStagedBytes = 512 << 10;
+// Short lines are staged this many bytes at a time.
+constexpr int64_t kStagedBytes = 8 << 10;
 
 // A use of indices for scan.h, which moves the words of one line after another.
 template <typename Word, bool Scatter, typename Step, bool Fetch>
@@ -148,9 +149,7 @@ void queue_staged(WriteQueue& writes, const PermutePlan& plan, const IndexRows& 
                   LineKernel kernel, int64_t entries, int64_t band) {
   const Axis lines = plan.groups.innermost(), steps = plan.entries.innermost();
   const int64_t word = plan.cell.piece_bytes, line_bytes = entries * word;
-  // Long lines an odd number of cache lines apart use different sets of the cache.
-  const int64_t step =
-      line_bytes < 512 ? line_bytes : round_up(line_bytes, kCacheLineBytes) | kCacheLineBytes;
+  const int64_t step = staged_line_step(line_bytes);
   const int64_t stage_bytes = round_up(band * step, kCacheLineBytes);
   const Split split(lines.size, ceil_div(8192, entries));
   writes.add(split.parts() * stage_bytes, [=](char* scratch) {

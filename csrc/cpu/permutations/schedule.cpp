@@ -12,9 +12,8 @@ namespace {
 constexpr int64_t kBytesPerWork = 32;
 constexpr int64_t kWorkPerThread = 4096;
 
-// Short lines are staged several at a time, up to these many bytes.
+// Short lines are staged several at a time, up to this many bytes.
 constexpr int64_t kStagedBytes = 16 << 10;
-constexpr int64_t kStagedInterleavedBytes = 512 << 10;
 
 // Cycles beat staging once cells are a few cache lines long and a line outgrows the cache.
 constexpr int64_t kShortestCycledCell = 256;
@@ -90,6 +89,10 @@ bool splits_by_group(const PermutePlan& plan, int64_t threads) {
 
 }  // namespace
 
+int64_t staged_line_step(int64_t line_bytes) {
+  return line_bytes >= 512 ? odd_cache_lines(line_bytes) : line_bytes;
+}
+
 int64_t columns_per_band(const PermutePlan& plan) {
   const Axis columns = plan.repeats.innermost(), rows = plan.entries.innermost();
   const int64_t bytes = plan.cell.bytes();
@@ -133,8 +136,7 @@ Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads)
     return schedule;
   }
 
-  const int64_t interleaved =
-      std::min(lines_interleaved(plan), kStagedInterleavedBytes / line_bytes);
+  const int64_t interleaved = std::min(lines_interleaved(plan), kMostStagedBytes / line_bytes);
   // A long row of indices is kept only if it is small beside the data that it moves.
   const bool keep_indices = plan.k <= kIndicesPerTile || side_by_side || interleaved > 1 ||
                             (repeats > 1 && repeats * cell_bytes >= 8 * threads);
@@ -161,8 +163,7 @@ Schedule choose_schedule(const PermutePlan& plan, bool scatter, int64_t threads)
     schedule.stage = {side_by_side, cell_bytes, kSquareRowBytes, plan.n * kSquareRowBytes};
   } else if (staged ||
              (interleaved > 1 && !scatter && plan.k == plan.n && plan.n > kLongestUnstagedLine)) {
-    const int64_t step =
-        interleaved > 1 && line_bytes >= 512 ? odd_cache_lines(line_bytes) : line_bytes;
+    const int64_t step = interleaved > 1 ? staged_line_step(line_bytes) : line_bytes;
     const int64_t count = std::clamp<int64_t>(std::max(kStagedBytes / step, interleaved), 1, lines);
     schedule.stage = {count, step, cell_bytes, count * step};
   }

@@ -6,6 +6,12 @@
 
 namespace batchops::cpu {
 
+// The most scratch that a thread takes to stage several lines at once.
+constexpr int64_t kMostStagedBytes = 512 << 10;
+
+// From one staged line to the next, for lines that are filled side by side.
+int64_t staged_line_step(int64_t line_bytes);
+
 enum class Method {
   kCycles,       // in place, large cells: follow the cycles
   kSharedLines,  // few lines: the threads share each one

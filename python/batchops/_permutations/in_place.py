@@ -27,6 +27,7 @@ from batchops._permutations.pairs import (
     reads_earlier_write,
     resolve_ties,
     split_pairs,
+    without_repeats,
 )
 
 _shuffle, _permute_copy = ops.shuffle_.default, ops.permute_copy_.default
@@ -44,16 +45,20 @@ def shuffle_weights_(weights: list[Tensor], key: Tensor, names: list[str], *opti
     for name, weight in zip(names, weights, strict=False):
         require_stored(weight, name)
     weights = [_detached(each) for each in weights]
+    tied = []
     if weights and not is_dynamo_compiling() and is_wrapper(weights[0]):
-        # A traced op works on copies, in which it could no longer find the ties. So each
-        # repeat becomes an empty tensor, of a shape that suits every mode.
-        weights = [
-            weight if first == position else weight.new_empty(0, 0, 2)
-            for position, (weight, first) in enumerate(
-                zip(weights, first_of_each_tie(weights), strict=True)
-            )
-        ]
-    _overwrite(ops.shuffle_weights_.default, weights, key, names, *options)
+        firsts = first_of_each_tie(weights)
+        tied = [position for position, first in enumerate(firsts) if firsts.count(first) > 1]
+    # A traced op works on copies, in which it cannot find ties. Each name gets a copy of its own,
+    # and the first is written back last. That is also right if torch, which does not guard on
+    # shared memory, runs the graph on tensors that are not tied.
+    copies = {position: weights[position].clone() for position in tied}
+    given = (
+        [copies.get(position, each) for position, each in enumerate(weights)] if tied else weights
+    )
+    _overwrite(ops.shuffle_weights_.default, given, key, names, *options)
+    for position in reversed(tied):
+        weights[position].copy_(copies[position])
 
 
 def permute_copy_(
@@ -70,13 +75,10 @@ def permute_copy_(
     # leads back here in the next stage of compiling, which can.
     is_kept_whole = len(dst) > 1 and is_dynamo_compiling()
     if len(dst) > 1 and not is_kept_whole and not have_distinct_addresses(dst):
-        pairs = resolve_ties(split_pairs(dst, src, dim, per, dim_counts))
-        if is_wrapper(dst[0]) and reads_earlier_write(pairs):
-            # A traced op reads all its sources first, so these need an op each.
-            for target, source, dims, pers in pairs:
-                permute_copy_([target], [source], perm, dims, pers, (), inverse, check)
-            return
-        dst, src, dim, per, dim_counts = join_pairs(pairs)
+        pairs, repeats = resolve_ties(split_pairs(dst, src, dim, per, dim_counts))
+        if is_wrapper(dst[0]) and (repeats or reads_earlier_write(pairs)):
+            return _trace_one_by_one(pairs, repeats, perm, inverse, check)
+        dst, src, dim, per, dim_counts = join_pairs(without_repeats(pairs, repeats))
     options = perm, dim, per, dim_counts, inverse, check
     if not any(map(_needs_torch_copy, dst, src)):
         _overwrite(_permute_copy, list(map(_detached, dst)), src, *options)
@@ -84,6 +86,27 @@ def permute_copy_(
         _permute_copy(dst, src, *options)
     else:
         _copy_through_torch(split_pairs(dst, src, dim, per, dim_counts), perm, inverse)
+
+
+def _trace_one_by_one(
+    pairs: list[Pair], repeats: dict[int, int], perm: Tensor, inverse: bool, check: bool
+) -> None:
+    """A traced op reads all its sources first, so later pairs would miss earlier writes.
+
+    torch does not guard on shared memory, and may run the graph on tensors that are not tied. So a
+    repeat is still written, from a copy of its source as the pair that it repeats found it.
+    """
+    for position, pair in enumerate(pairs):
+        if position in repeats:
+            continue
+        later = [pairs[repeat] for repeat, first in repeats.items() if first == position]
+        copies = [
+            each._replace(source=each.source.clone())
+            for each in later
+            if each.target is not pair.target
+        ]
+        for target, source, dim, per in [pair, *copies]:
+            permute_copy_([target], [source], perm, dim, per, (), inverse, check)
 
 
 def _copy_through_torch(pairs: list[Pair], perm: Tensor, inverse: bool) -> None:
@@ -108,6 +131,11 @@ def _copy_through_torch(pairs: list[Pair], perm: Tensor, inverse: bool) -> None:
     # A trial meets any fault, a lack of memory included, before the first write.
     for pair in pairs[1:]:
         permuted(*pair)
+    for pair in pairs[1:] if not is_compiling() else ():
+        # torch refuses some writes, such as to one of the views that `chunk` returns.
+        target, source = (each[None][:0] for each in pair[:2])
+        if _needs_recording(target, source):
+            target.copy_(source.flatten()[:0].view(target.shape).to(target.dtype))
     for pair in pairs:
         write(pair.target, permuted(*pair))
 

@@ -1,7 +1,9 @@
 """Finds tied tensors: those that cover the same memory, such as a weight and its transpose."""
 
 from collections.abc import Hashable, Sequence
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
@@ -42,6 +44,23 @@ def have_distinct_addresses(tensors: Sequence[Tensor]) -> bool:
         return False
 
 
+def overlapping_pairs(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """The positions of each two tensors that have an element in common, tied ones included."""
+    ranges = sorted(
+        (start, start + _span_bytes(tensor), position)
+        for position, tensor in enumerate(tensors)
+        if type(tensor) in (nn.Parameter, Tensor) and (start := _address(tensor))
+    )
+    pairs = []
+    for number, (_, end, one) in enumerate(ranges, 1):
+        while number < len(ranges) and ranges[number][0] < end:
+            other = ranges[number][2]
+            if _have_common_element(tensors[one], tensors[other]):
+                pairs.append((min(one, other), max(one, other)))
+            number += 1
+    return pairs
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether a subclass stands between the tensor and its data, as in a traced or sharded one."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -60,6 +79,44 @@ def place_of(tensor: Tensor) -> Hashable:
         return id(tensor)
 
 
+def _address(tensor: Tensor) -> int:
+    try:
+        return 0 if tensor.is_meta or tensor.is_nested else tensor.data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def _span_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes if tensor.is_contiguous() else (_span(tensor) + 1) * tensor.itemsize
+
+
+def _span(tensor: Tensor) -> int:
+    return sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _have_common_element(one: Tensor, other: Tensor) -> bool:
+    """Column slices interleave without sharing. NumPy can tell from the addresses alone."""
+    if _buffer(one) != _buffer(other):
+        return False
+    descriptions = [
+        {
+            "data": (each.data_ptr(), True),
+            "shape": tuple(each.shape),
+            "strides": tuple(step * each.itemsize for step in each.stride()),
+            "typestr": f"|V{each.itemsize}",
+            "version": 3,
+        }
+        for each in (one, other)
+    ]
+    a, b = (np.asarray(SimpleNamespace(__array_interface__=each)) for each in descriptions)
+    return np.shares_memory(a, b)
+
+
+def _buffer(tensor: Tensor) -> tuple[object, ...]:
+    # On MPS, data_ptr() is an offset added to a handle, so equal values need not be one place.
+    return tensor.device, tensor.untyped_storage().data_ptr() if tensor.is_mps else None
+
+
 def _held(tensor: Tensor) -> Tensor:
     """The shard of a DTensor, or what a torch.func transform has wrapped."""
     if not is_dtensor(tensor):
@@ -72,9 +129,6 @@ def _extent(tensor: Tensor) -> tuple[object, ...]:
     """What two tensors in one place must also share to be tied."""
     if tensor.is_nested:
         return (id(tensor),)
-    span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     held = _held(tensor)
-    offset = None if isinstance(place_of(tensor), int) else held.storage_offset()
-    # On MPS, data_ptr() is an offset added to a handle, so equal values need not be one place.
-    buffer = held.untyped_storage().data_ptr() if held.is_mps and offset is None else None
-    return tensor.device, buffer, offset, span, tensor.numel()
+    where = _buffer(held) if isinstance(place_of(tensor), int) else held.storage_offset()
+    return where, _span(tensor), tensor.numel()

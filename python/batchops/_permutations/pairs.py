@@ -1,7 +1,7 @@
 """The lists that permute_copy_ takes, as one pair of tensors after another."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -48,28 +48,40 @@ def join_pairs(
     )
 
 
-def resolve_ties(pairs: list[Pair]) -> list[Pair]:
-    """The pairs, rewritten so that a tied tensor is permuted once along each of its dims.
-
-    A repeat becomes a pair of empty tensors, so that an error still names the right position.
-    """
+def resolve_ties(pairs: list[Pair]) -> tuple[list[Pair], dict[int, int]]:
+    """Rewrites the pairs so that a tied tensor gets each of its dims. Also returns the positions of
+    those that only repeat an earlier one, each with the position of that one."""
     firsts = first_of_each_tie([tensor for pair in pairs for tensor in pair[:2]])
     listed, writes = Counter(firsts[::2]), Counter[int]()
     # For each memory written so far: what it was copied from, and the moves made since.
-    history: dict[int, tuple[object, list[Move]]] = {}
-    resolved = []
-    for pair, written, read in zip(pairs, firsts[::2], firsts[1::2], strict=True):
+    history: dict[int, tuple[object, list[tuple[Move, int]]]] = {}
+    resolved, repeats = list(pairs), {}
+    for position, (written, read) in enumerate(zip(firsts[::2], firsts[1::2], strict=True)):
         # A source that has been overwritten since is another source.
         origin = None if read == written else (read, writes[read])
-        last_origin, moves = history.get(written, (None, []))
-        if origin != last_origin:
-            moves = []
+        if written not in history or history[written][0] != origin:
+            history[written] = origin, []
+        pair, moves = pairs[position], history[written][1]
         if listed[written] > 1 and _has_dims(pair):
-            pair, moves = _after(moves, pair)
-        resolved.append(pair)
-        history[written] = origin, moves
+            move = _move_of(pair)
+            if same := [earlier for made, earlier in moves if made == move]:
+                repeats[position] = same[0]
+                continue
+            if moves and origin and pair.target.shape == pair.source.shape:
+                resolved[position] = pair._replace(source=pair.target)  # which holds those moves
+            moves.append((move, position))
         writes[written] += 1
-    return resolved
+    return resolved, repeats
+
+
+def without_repeats(pairs: list[Pair], repeats: Collection[int]) -> list[Pair]:
+    """A repeat becomes a pair of empty tensors, so that an error still names the right position."""
+    kept = list(pairs)
+    for position in repeats:
+        pair = pairs[position]
+        target, source = (each.new_empty((*each.shape, 0)) for each in pair[:2])
+        kept[position] = Pair(target, source, *_wrapped_dims(pair))
+    return kept
 
 
 def reads_earlier_write(pairs: list[Pair]) -> bool:
@@ -88,19 +100,16 @@ def _has_dims(pair: Pair) -> bool:
     return pair.target.ndim == rank and all(-rank <= each < rank for each in pair.dim + pair.per)
 
 
-def _after(moves: list[Move], pair: Pair) -> tuple[Pair, list[Move]]:
-    """What is left to do of `pair`, once `moves` have been made between the same memories."""
-    target, source = pair.target, pair.source
-    dim, per = ([each % source.ndim for each in dims] for dims in (pair.dim, pair.per))
-    others = [each for each in range(source.ndim) if each not in dim + per]
-    others.sort(key=target.stride().__getitem__, reverse=True)
-    move = _loops(pair, dim), _loops(pair, per), _loops(pair, others)
-    if move in moves:
-        target, source = (each.new_empty((*each.shape, 0)) for each in (target, source))
-        return Pair(target, source, dim, per), moves
-    if moves and target.shape == source.shape:
-        pair = pair._replace(source=target)  # which holds the earlier moves
-    return pair, [*moves, move]
+def _wrapped_dims(pair: Pair) -> tuple[list[int], list[int]]:
+    rank = pair.source.ndim
+    return [each % rank for each in pair.dim], [each % rank for each in pair.per]
+
+
+def _move_of(pair: Pair) -> Move:
+    dim, per = _wrapped_dims(pair)
+    others = [each for each in range(pair.source.ndim) if each not in dim + per]
+    others.sort(key=pair.target.stride().__getitem__, reverse=True)
+    return _loops(pair, dim), _loops(pair, per), _loops(pair, others)
 
 
 def _loops(pair: Pair, dims: Iterable[int]) -> Loops:

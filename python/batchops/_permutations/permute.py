@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from batchops._arguments import (
@@ -93,10 +94,15 @@ def _read_pairs(dst: Any, src: Any, dim: Any) -> list[tuple[Tensor, Tensor, Any]
     if len(dims) != len(dst):
         raise ValueError(f"dim has {len(dims)} items for {len(dst)} tensors")
     targets = [as_writable_tensor(target, f"dst[{i}]") for i, target in enumerate(dst)]
-    return [
-        (target, _as_source(src[i], f"src[{i}]", target), dims[i])
-        for i, target in enumerate(targets)
-    ]
+    # An array that has to be copied is copied once, so that it is still seen to be one source.
+    copies: dict[int, Tensor] = {}
+    pairs = []
+    for i, target in enumerate(targets):
+        source = _as_source(src[i], f"src[{i}]", target)
+        if isinstance(src[i], np.ndarray):
+            source = copies.setdefault(id(src[i]), source)
+        pairs.append((target, source, dims[i]))
+    return pairs
 
 
 def _as_source(src: Any, name: str, target: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from batchops._arguments import as_int
 from batchops._random import require_seed_to_undo
 from batchops._weights.jobs import Job, Options
 from batchops._weights.layers import require_stored_as_used
-from batchops._weights.record import Shuffle, WeightShuffle
+from batchops._weights.record import WeightShuffle
+from batchops._weights.record_format import Shuffle
 from batchops._weights.run import shuffle_tensors_
 from batchops._weights.selection import LinearMode, Select, choose, require_mode
 from batchops._weights.state import (
@@ -19,7 +20,7 @@ from batchops._weights.state import (
     readable_tensors,
     writable_tensors,
 )
-from batchops._weights.ties import describe_weights
+from batchops._weights.ties import describe_weights, find_overlaps
 
 
 def shuffle_weights_(
@@ -55,15 +56,17 @@ def shuffle_weights_(
     require_seed_to_undo(inverse, generator, seed)
     seed = None if seed is None else as_int(seed, "seed", limit=2**64)
     model, state = model_or_state_dict, read_state(model_or_state_dict)
-    chosen = choose(state, select)
+    chosen = choose(state, select, inverse)
     if select is None and not inverse:
         require_stored_as_used(model, state, chosen)
     tensors = readable_tensors(state) | writable_tensors(model, state, chosen)
     weights = describe_weights(tensors, chosen)
     skipped = left_alone(model, state, {name for weight in weights for name in weight.layouts})
+    overlaps = find_overlaps(tensors, weights)
     jobs = [Job(weight.name, weight.mode, tensors[weight.name]) for weight in weights]
     options = Options(conv, linear, bool(inverse))
     key = shuffle_tensors_(jobs, options, generator, seed)
     # The op finds ties that Dynamo cannot see, so the record looks for them again when it is used.
     traced = (tensors, chosen) if is_dynamo_compiling() else None
-    return WeightShuffle(Shuffle(weights, skipped, key if seed is None else seed, options, traced))
+    shuffle = Shuffle(weights, skipped, overlaps, key if seed is None else seed, options, traced)
+    return WeightShuffle([weight.name for weight in weights], shuffle)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -25,16 +26,18 @@ class Options(NamedTuple):
 
 
 def run_jobs(jobs: list[Job], key: Tensor, options: Options) -> None:
-    if is_compiling() or not jobs or jobs[-1].tensor.is_inference():
+    """Ctrl-C or an alarm during the op is raised only once the op is done. The caller would then
+    hold shuffled weights and no record of them, so the shuffle is undone."""
+    if is_compiling() or not jobs:
         return _call_op(jobs, key, options)
+    if jobs[-1].tensor.is_inference():  # which has no version
+        with torch.inference_mode(False):
+            jobs = [*jobs, Job("", "tensor", torch.empty(0, device=key.device))]
+    # The op raises the last tensor's version just before it begins to write.
     version = jobs[-1].tensor._version
     try:
         return _call_op(jobs, key, options)
-    except (RuntimeError, ValueError):
-        raise
     except BaseException:
-        # Ctrl-C or an alarm during the op is raised only once it is done. The caller would then
-        # hold shuffled weights and no record of them.
         if jobs[-1].tensor._version != version:
             _call_op(jobs, key, options.inverted())
         raise

@@ -1,10 +1,11 @@
 """Finds the tensors of a recorded shuffle in a model that may be wrapped, copied or reloaded."""
 
 from collections.abc import Iterable
+from itertools import product
 
-from batchops._permutations.memory import first_of_each_tie
+from batchops._permutations.memory import first_of_each_tie, overlapping_pairs
 from batchops._weights.jobs import Job
-from batchops._weights.state import Model, read_state, writable_tensors
+from batchops._weights.state import Model, State, read_state, readable_tensors, writable_tensors
 from batchops._weights.ties import Weight, view_as_seeded
 
 # What DataParallel, DistributedDataParallel, torch.compile, checkpoint_wrapper and FSDP put into a
@@ -12,15 +13,21 @@ from batchops._weights.ties import Weight, view_as_seeded
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def find_weights(model: Model, weights: list[Weight], skipped: list[str]) -> list[Job]:
+def find_weights(
+    model: Model, weights: list[Weight], skipped: list[str], overlaps: list[tuple[str, str]]
+) -> list[Job]:
     """One job for each distinct memory that a weight's names now have."""
     state = read_state(model)
     owners = {name: weight for weight in weights for name in weight.layouts}
     present = _by_plain_name(state)
     found: dict[str, list[str]] = {}  # from a recorded name to the model's names for it
-    for plain, recorded in _by_plain_name([*owners, *skipped]).items():
-        if any(name in owners for name in recorded):
+    needed = dict.fromkeys([*owners, *(name for pair in overlaps for name in pair)])
+    for plain, recorded in _by_plain_name(needed | dict.fromkeys(skipped)).items():
+        if any(name in needed for name in recorded):
             found |= _match(recorded, present.get(plain, []))
+
+    for one, other in overlaps:
+        _require_overlap(state, found.get(one, []), found.get(other, []))
 
     matches = []
     for weight in weights:
@@ -54,6 +61,18 @@ def find_weights(model: Model, weights: list[Weight], skipped: list[str]) -> lis
         if first == position:
             jobs.append(Job(weight.name, weight.mode, view_as_seeded(tensor, name, weight)))
     return jobs
+
+
+def _require_overlap(state: State, these: list[str], those: list[str]) -> None:
+    """Once they are apart, each of the two lacks entries that the shuffle moved into the other."""
+    for one, other in product(these, those):
+        if not overlapping_pairs(
+            list(readable_tensors({n: state[n] for n in (one, other)}).values())
+        ):
+            raise ValueError(
+                f"{one} and {other} shared part of their memory when they were shuffled, but no "
+                "longer do; load them into a model in which they do, and restore that"
+            )
 
 
 def _by_plain_name(names: Iterable[str]) -> dict[str, list[str]]:

@@ -1,18 +1,33 @@
-"""A shuffle's record as JSON data. This is a stored format, which docs/weights.md specifies."""
+"""What a shuffle's record holds, and its stored format, which docs/weights.md specifies."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
 
 from batchops import _C
 from batchops._arguments import as_int
 from batchops._weights.jobs import Options
+from batchops._weights.selection import Choice
 from batchops._weights.ties import Layout, Weight
 
 FORMAT = 1
 Value = TypeVar("Value")
 
 
-def write(weights: list[Weight], skipped: list[str], seed: int, options: Options) -> dict[str, Any]:
+class Shuffle(NamedTuple):
+    weights: list[Weight]
+    skipped: list[str]
+    overlaps: list[tuple[str, str]]
+    seed: int | Tensor
+    options: Options
+    # From a compiled call: what the weights were described from.
+    traced: tuple[dict[str, Tensor], dict[str, Choice]] | None = None
+
+
+def write(shuffle: Shuffle) -> dict[str, Any]:
+    options = shuffle.options
+
     def view(name: str, layout: Layout) -> dict[str, Any]:
         return {"name": name, "shape": list(layout[0]), "strides": list(layout[1])}
 
@@ -26,14 +41,15 @@ def write(weights: list[Weight], skipped: list[str], seed: int, options: Options
 
     return {
         "format": FORMAT,
-        "seed": seed,
+        "seed": int(shuffle.seed),
         "inverse": options.inverse,
-        "weights": [entry(weight) for weight in weights],
-        "skipped": list(skipped),
+        "weights": [entry(weight) for weight in shuffle.weights],
+        "overlaps": [list(pair) for pair in shuffle.overlaps],
+        "skipped": list(shuffle.skipped),
     }
 
 
-def read(data: Mapping[str, Any]) -> tuple[list[Weight], list[str], int, Options]:
+def read(data: Mapping[str, Any]) -> Shuffle:
     if not isinstance(data, Mapping):
         raise TypeError(f"data must be a dict from to_dict(), not {type(data).__name__}")
     if (number := _field(data, "format", int)) != FORMAT:
@@ -47,7 +63,11 @@ def read(data: Mapping[str, Any]) -> tuple[list[Weight], list[str], int, Options
     seed = as_int(_field(data, "seed", int), "the record's seed", limit=2**64)
     # Each weight has a mode of its own, so the defaults do not matter.
     options = Options("tensor", "tensor", _field(data, "inverse", bool))
-    return weights, _items(data, "skipped", str), seed, options
+    overlaps = _items(data, "overlaps", list)
+    if any([type(name) for name in pair] != [str, str] for pair in overlaps):
+        raise ValueError("the record is damaged: each of its overlaps must be two names")
+    pairs = [(one, other) for one, other in overlaps]
+    return Shuffle(weights, _items(data, "skipped", str), pairs, seed, options)
 
 
 def _read_weight(entry: Mapping[str, Any]) -> Weight:

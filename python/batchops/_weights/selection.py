@@ -5,8 +5,11 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
+from batchops import _C
 from batchops._weights.state import State, has_two_dims, read_state
 
 LinearMode = Literal["unit", "transposed_unit", "tensor", "rows", "columns"]
@@ -24,12 +27,17 @@ def require_mode(mode: Any, argument: str) -> None:
         raise TypeError(f"{argument} must be the name of a mode, but is {mode!r}")
 
 
-def choose(state: State, select: Select) -> dict[str, Choice]:
+def choose(state: State, select: Select, inverse: bool) -> dict[str, Choice]:
     if select is None or callable(select):
         return _choose(state, select)
     globs = _read_globs(select)
     chosen = _choose(state, globs)
     for glob in globs:
+        if inverse and isinstance(state.get(glob), (Tensor, np.ndarray)) and glob not in chosen:
+            raise ValueError(
+                f"select names {glob}, but a glob takes only tensors of two or more dims, so it "
+                "would stay shuffled; pass a function, or use the record's restore"
+            )
         if not any(_matches(name, glob) for name in state):
             raise ValueError(
                 f"select has {glob!r}, which matches no name; a glob must match the whole of one, "
@@ -49,6 +57,8 @@ def _read_globs(select: Any) -> dict[str, str | None]:
             raise TypeError(f"select must hold globs, but has a {type(glob).__name__}")
         if mode is not None:
             require_mode(mode, f"select[{glob!r}]")
+            if not is_dynamo_compiling():  # the op would miss a mode that no tensor ends up with
+                _C.weight_roles(f"select[{glob!r}]", (2, 2, 2), mode)
     return dict(items)
 
 
@@ -60,6 +70,12 @@ def _choose(state: State, select: Any) -> dict[str, Choice]:
             if not name.endswith("_extra_state") and _choose(read_state(value), select):
                 raise ValueError(
                     f"{name!r} holds a nested state dict or module; pass that one instead"
+                )
+        elif not isinstance(value, Tensor) and _is_packed_by_torch(name, value):
+            if select is None or (not callable(select) and any(_matches(name, g) for g in select)):
+                raise ValueError(
+                    f"{name} holds quantized weights, which cannot be shuffled; "
+                    "shuffle the model before it is quantized"
                 )
         elif select is None:
             if "weight" in name and has_two_dims(value):
@@ -73,6 +89,13 @@ def _choose(state: State, select: Any) -> dict[str, Choice]:
                     chosen[name] = Choice(precedence, mode)
                     break
     return chosen
+
+
+def _is_packed_by_torch(name: str, value: Any) -> bool:
+    if not isinstance(value, tuple):
+        return isinstance(value, torch.ScriptObject)
+    is_quantized = any(getattr(each, "is_quantized", False) for each in value)
+    return is_quantized or name.endswith("_packed_params")
 
 
 def _matches(name: str, glob: str) -> bool:

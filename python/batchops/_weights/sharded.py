@@ -1,9 +1,12 @@
 """Shuffles DTensors, with the result that the unsharded tensors would have."""
 
+import signal
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -60,6 +63,7 @@ class _Ranks:
 
     def __init__(self, shards: list[Shard]) -> None:
         meshes = dict.fromkeys(shard.mesh for shard in shards if shard.is_held)
+        self.have_failed_together = False
         self._groups = {
             group: mesh.device_type for mesh in meshes for group in mesh.get_all_groups()
         }
@@ -79,10 +83,11 @@ class _Ranks:
         """Raises on every rank if the body, which must not communicate, raises on any."""
         try:
             yield
-        except Exception:
-            self._largest(torch.tensor(1, device="cpu"))
+        except BaseException:
+            self.have_failed_together = bool(self._largest(torch.tensor(1, device="cpu")))
             raise
         if self._largest(torch.tensor(0, device="cpu")):
+            self.have_failed_together = True
             raise RuntimeError("shuffle_weights_ failed on another rank")
 
     def _largest(self, values: Tensor) -> Tensor:
@@ -109,18 +114,43 @@ def _all_or_none(
 ) -> None:
     """Each step fails on all ranks or on none, and needs no more memory to undo than it has had."""
     done = []
+    with _interrupts_held() as raise_held_interrupt:
+        try:
+            with ranks.failing_together():
+                shuffle_local(options)
+                done.append(shuffle_local)
+            for step in steps:
+                step(options)
+                done.append(step)
+                with ranks.failing_together():
+                    raise_held_interrupt()
+        except BaseException as error:
+            if ranks.have_failed_together:  # or else they are out of step, and cannot gather again
+                traceback.clear_frames(error.__traceback__)  # they hold the failed step's buffers
+                for step in reversed(done):
+                    step(options.inverted())
+            raise
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[Callable[[], None]]:
+    """Holds Ctrl-C back until the call that it yields, where all ranks can stop together."""
+    handler = signal.getsignal(signal.SIGINT)
+    held: list[tuple[Any, ...]] = []
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield lambda: None
+        return
+
+    def raise_held() -> None:
+        while held:
+            handler(*held.pop())
+
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
     try:
-        with ranks.failing_together():
-            shuffle_local(options)
-            done.append(shuffle_local)
-        for step in steps:
-            step(options)
-            done.append(step)
-    except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # they hold the failed step's buffers
-        for step in reversed(done):
-            step(options.inverted())
-        raise
+        yield raise_held
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    raise_held()
 
 
 def _shuffle_whole(job: Job, shard: Shard, key: Tensor, ranks: _Ranks, options: Options) -> None:

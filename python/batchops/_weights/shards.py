@@ -21,7 +21,8 @@ class Run(NamedTuple):
 class Shard:
     def __init__(self, name: str, tensor: DTensor) -> None:
         self.shape, self.mesh = tensor.shape, tensor.device_mesh
-        self.local: Tensor = tensor.detach().to_local()  # type: ignore[attr-defined]
+        with torch.no_grad():
+            self.local = tensor.to_local().detach()
         self.is_held = self.mesh.get_coordinate() is not None
         # A permutation commutes with a pending sum, so a partial tensor counts as a replicated one.
         self.split_dims: dict[int, int] = {}  # from the mesh's dim to the tensor's

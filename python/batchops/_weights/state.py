@@ -113,8 +113,12 @@ def _require_loaded(model: Model, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items()
         if tensor.is_meta or (tensor.ndim < 2 and has_two_dims(tensor))  # DeepSpeed's placeholder
     ]
+    if not absent:
+        return
     is_of_a_model = isinstance(model, nn.Module) or hasattr(model, "_metadata")
-    if absent and (is_of_a_model or not all(tensor.is_meta for tensor in tensors.values())):
+    if is_of_a_model or not all(
+        type(t) is not nn.Parameter and t.is_meta for t in tensors.values()
+    ):
         place = "on meta" if tensors[absent[0]].is_meta else "a placeholder"
         raise ValueError(
             f"{absent[0]} is {place}, so its values are offloaded or not loaded yet; "

@@ -4,8 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from batchops._permutations.memory import first_of_each_tie, have_distinct_addresses
+from batchops._permutations.memory import (
+    first_of_each_tie,
+    have_distinct_addresses,
+    overlapping_pairs,
+)
 from batchops._weights.selection import Choice
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
@@ -34,6 +39,15 @@ def describe_weights(tensors: dict[str, Tensor], chosen: dict[str, Choice]) -> l
             # The least name makes the result independent of the order of a saved state dict.
             weights.append(Weight(min(taken), mode, layouts))
     return weights
+
+
+def find_overlaps(tensors: dict[str, Tensor], weights: list[Weight]) -> list[tuple[str, str]]:
+    """The names of each two tensors that share part of their memory, if either is shuffled."""
+    if is_compiling():
+        return []
+    names, pairs = list(tensors), overlapping_pairs(list(tensors.values()))
+    owners = {name: weight.name for weight in weights for name in weight.layouts} if pairs else {}
+    return [(names[i], names[j]) for i, j in pairs if owners.get(names[i]) != owners.get(names[j])]
 
 
 def view_as_seeded(tensor: Tensor, name: str, weight: Weight) -> Tensor:
