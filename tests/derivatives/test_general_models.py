@@ -212,6 +212,7 @@ def test_autocast_gives_float32(middle, dtype):
     assert model.a.weight.grad.abs().sum() > 0
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_scripted_model():
     net = chain(3, 5, 2)

@@ -32,6 +32,9 @@ def test_format_1_keeps_its_meaning():
     torch.testing.assert_close(got, slopes[..., None] * weight)
 
 
+@pytest.mark.xfail(
+    torch.__version__ >= "2.16", reason="a reading takes the exporter's own state for the model's"
+)
 def test_an_exported_program_saves_loads_and_runs_at_any_batch_size():
     class Forces(nn.Module):
         def __init__(self):

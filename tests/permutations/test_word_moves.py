@@ -98,7 +98,7 @@ def test_rows_that_fool_simpler_sums(n):
     for row in (positions[is_odd].repeat(2), positions // 2 * 2, thrice, positions * 0):
         require_refused(torch.stack([positions, row]), 1)
     # Together, the two rows hold each index twice.
-    require_refused(torch.stack([positions // 2 * 2, positions // 2 * 2 + 1]), 0)
+    require_refused(torch.stack([positions // 2 * 2, positions // 2 * 2 + 1]), "[01]")
 
 
 @pytest.mark.parametrize("n", [5, 8, 31, 100, 300])

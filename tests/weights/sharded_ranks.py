@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import signal
 from unittest import mock
 
@@ -165,4 +166,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     main()
     dist.barrier()
-    dist.destroy_process_group()
+    # DTensor's caches keep gloo's threads alive past destroy_process_group, and one that frees a
+    # tensor while Python shuts down aborts the process.
+    os._exit(0)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._functorch import config as functorch_config
 from weight_models import equal_states, make_net, make_tied_net, snapshot
 
 from batchops import WeightShuffle, permute_copy_, shuffle_weights_
@@ -19,6 +20,11 @@ TIES = {
     "transposed": lambda weight: nn.Parameter(weight.data.T),
     "reshaped": lambda weight: nn.Parameter(weight.data.view(4, 3, 8)),
 }
+
+
+needs_aliased_inputs = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="this torch cannot compile a write to aliased parameters"
+)
 
 
 def through_json(record):
@@ -194,7 +200,7 @@ def test_records_survive_copies_pickles_and_checkpoints(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("tie", ["same", "aliased"])
+@pytest.mark.parametrize("tie", ["same", pytest.param("aliased", marks=needs_aliased_inputs)])
 @pytest.mark.parametrize("select", [None, {"*d.weight": "unit", "tok*": "unit"}])
 def test_a_compiled_call_returns_a_record(backend, tie, select):
     torch.compiler.reset()
@@ -214,10 +220,9 @@ def test_a_compiled_call_returns_a_record(backend, tie, select):
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("order", [(True, False), (False, True)])
-def test_one_function_serves_tied_and_untied_models(backend, order, monkeypatch):
-    # torch's own cache confuses the two, whatever the in-place op.
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
-
+@needs_aliased_inputs
+@functorch_config.patch(enable_autograd_cache=False)  # it confuses the two, for any in-place op
+def test_one_function_serves_tied_and_untied_models(backend, order):
     def scramble(net):
         shuffle_weights_(net, seed=1)
         both = [net.tokens.weight, net.head.weight]

@@ -161,6 +161,7 @@ def test_layers_that_torch_has_quantized(layer, dtype):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_frozen_script():
     scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4)).eval())
     assert shuffle_weights_(scripted) == ["0.weight"]

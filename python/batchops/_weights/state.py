@@ -81,13 +81,13 @@ def left_alone(model: Model, state: State, shuffled: set[str]) -> list[str]:
             tensor
             for module in model.modules()
             for tensor in module._parameters.values()
-            if id(tensor) not in taken and has_two_dims(tensor)
+            if tensor is not None and id(tensor) not in taken and has_two_dims(tensor)
         ]
         values = model.named_parameters(remove_duplicate=False) if left else []
     return [
         name
         for name, value in values
-        if id(value) not in taken and name not in shuffled and has_two_dims(value)
+        if name not in shuffled and has_two_dims(value) and id(value) not in taken
     ]
 
 
