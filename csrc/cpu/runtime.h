@@ -57,6 +57,13 @@ class Split {
   int64_t parts() const { return ceil_div(count_, longest_); }
   int64_t longest() const { return longest_; }
 
+  // From one part's scratch to the next's. A page lies between them, since a core that streams
+  // through its own scratch fetches past the end, and would take lines from its neighbour.
+  int64_t scratch_step(int64_t bytes) const {
+    constexpr int64_t kPageBytes = 4096;
+    return bytes == 0 || parts() == 1 ? bytes : round_up(bytes, kPageBytes) + kPageBytes;
+  }
+
   // Calls body(part, begin, end) for each part.
   template <typename Body>
   void run(const Body& body) const {

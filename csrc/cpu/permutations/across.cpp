@@ -111,7 +111,7 @@ class BandByBand {
     if ((plan.in_place || is_crowded) && lines.src == word &&
         staged_width >= std::min<int64_t>(width_, 8)) {
       width_ = staged_width;
-      stage_bytes_ = round_up(plan.n * width_ * word, kCacheLineBytes);
+      stage_bytes_ = plan.n * width_ * word;
     }
 
     // Threads must not write to the same cache lines, so with few lines they split something else.
@@ -126,6 +126,7 @@ class BandByBand {
                           : shared_ == Shared::kRepeats ? repeats
                                                         : plan.k;
     split_ = Split(count, ceil_div(kWordsPerThread * count, groups * repeats * plan.k));
+    stage_bytes_ = split_.scratch_step(stage_bytes_);
   }
 
   bool is_staged() const { return stage_bytes_ > 0; }

@@ -150,8 +150,8 @@ void queue_staged(WriteQueue& writes, const PermutePlan& plan, const IndexRows& 
   const Axis lines = plan.groups.innermost(), steps = plan.entries.innermost();
   const int64_t word = plan.cell.piece_bytes, line_bytes = entries * word;
   const int64_t step = staged_line_step(line_bytes);
-  const int64_t stage_bytes = round_up(band * step, kCacheLineBytes);
   const Split split(lines.size, ceil_div(8192, entries));
+  const int64_t stage_bytes = split.scratch_step(band * step);
   writes.add(split.parts() * stage_bytes, [=](char* scratch) {
     split.run([&](int64_t part, int64_t begin, int64_t end) {
       char* const stage = scratch + part * stage_bytes;

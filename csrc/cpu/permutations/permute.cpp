@@ -34,7 +34,7 @@ class Permuter {
         permuting_(stage_.lines ? direct_.with_packed(&Axis::src, stage_.entry_step) : direct_),
         split_(choose_split()),
         index_bytes_(round_up(indices_held() * sizeof(Index), kCacheLineBytes)),
-        part_bytes_(index_bytes_ + round_up(data_bytes_held(), kCacheLineBytes)) {}
+        part_bytes_(split_.scratch_step(index_bytes_ + data_bytes_held())) {}
 
   int64_t scratch_bytes() const { return split_.parts() * part_bytes_; }
 
@@ -43,7 +43,7 @@ class Permuter {
     split_.run([&](int64_t part, int64_t begin, int64_t end) {
       char* const own = scratch + part * part_bytes_;
       const Buffers buffers{reinterpret_cast<Index*>(own),
-                            part_bytes_ > index_bytes_ ? own + index_bytes_ : nullptr};
+                            data_bytes_held() > 0 ? own + index_bytes_ : nullptr};
       switch (schedule_.method) {
         case Method::kCycles:
           return run_cycles(begin, end, buffers);
