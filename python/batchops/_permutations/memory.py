@@ -12,6 +12,9 @@ from torch.func import debug_unwrap
 from batchops._arguments import is_dtensor
 from batchops._op_rules import is_transformed
 
+# Tests of `isinstance` against torch's classes are slow, so quick paths test for these exact types.
+PLAIN_TYPES = (nn.Parameter, Tensor)
+
 
 def first_of_each_tie(tensors: Sequence[Tensor]) -> list[int]:
     """For each tensor, the position of the first that it is tied to, which may be its own.
@@ -36,7 +39,7 @@ def first_of_each_tie(tensors: Sequence[Tensor]) -> list[int]:
 
 def have_distinct_addresses(tensors: Sequence[Tensor]) -> bool:
     """A quick test that no list with a tie passes, and no traced one."""
-    if is_dynamo_compiling() or not set(map(type, tensors)) <= {Tensor, nn.Parameter}:
+    if is_dynamo_compiling() or not set(map(type, tensors)).issubset(PLAIN_TYPES):
         return False
     try:
         return len(set(map(Tensor.data_ptr, tensors))) == len(tensors)
@@ -49,7 +52,7 @@ def overlapping_pairs(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     ranges = sorted(
         (start, start + _span_bytes(tensor), position)
         for position, tensor in enumerate(tensors)
-        if type(tensor) in (nn.Parameter, Tensor) and (start := _address(tensor))
+        if type(tensor) in PLAIN_TYPES and (start := _address(tensor))
     )
     pairs = []
     for number, (_, end, one) in enumerate(ranges, 1):

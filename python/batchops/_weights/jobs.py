@@ -44,14 +44,12 @@ def run_jobs(jobs: list[Job], key: Tensor, options: Options) -> None:
 
 
 def _call_op(jobs: list[Job], key: Tensor, options: Options) -> None:
-    names, modes, tensors, row_offsets = (
-        [list(column) for column in zip(*jobs, strict=True)] if jobs else [[], [], [], []]
-    )
+    modes, row_offsets = [job.mode or "" for job in jobs], [job.row_offset for job in jobs]
     in_place.shuffle_weights_(
-        tensors,
+        [job.tensor for job in jobs],
         key,
-        names,
+        [job.name for job in jobs],
         *options,
-        [mode or "" for mode in modes] if any(modes) else None,
+        modes if any(modes) else None,
         row_offsets if any(row_offsets) else [],
     )

@@ -8,6 +8,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
+from batchops._permutations.memory import PLAIN_TYPES
 from batchops._weights.state import Model, State
 
 # How a tensor's name ends, how its partner's does, what they show, and how to get one weight back.
@@ -34,7 +35,7 @@ def require_stored_as_used(model: Model, state: State, chosen: Collection[str]) 
             _require_unparametrized(model, name, name in chosen)
     for name in chosen:
         # bitsandbytes marks its parameters, which is all that named_parameters() shows.
-        if type(state[name]) not in (nn.Parameter, Tensor) and any(
+        if type(state[name]) not in PLAIN_TYPES and any(
             getattr(state[name], mark, None) is not None for mark in ("quant_state", "SCB")
         ):
             raise _packed(name.rpartition(".")[0], name)

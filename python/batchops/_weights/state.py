@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from batchops._arguments import as_writable_tensor, is_dtensor, is_shareable
-from batchops._permutations.memory import first_of_each_tie, is_wrapper
+from batchops._permutations.memory import PLAIN_TYPES, first_of_each_tie, is_wrapper
 
 Model = nn.Module | Mapping[str, Any]
 State = dict[str, Any]
 
-# Tests of `isinstance` against torch's classes are slow, so these exact types go first.
-_PLAIN = (nn.Parameter, Tensor)
 _IN_TORCH = "?bBhHiIlLqefdFD"  # the NumPy dtypes that a tensor can have
 
 
@@ -38,7 +36,7 @@ def read_state(model: Any) -> State:
 
 def has_two_dims(value: Any) -> bool:
     """Whether it is a tensor or array of two or more dims, or a placeholder for one."""
-    if type(value) in _PLAIN and (value.ndim > 1 or value.numel() > 0):
+    if type(value) in PLAIN_TYPES and (value.ndim > 1 or value.numel() > 0):
         return value.ndim > 1  # type: ignore[no-any-return]
     if isinstance(value, (nn.UninitializedParameter, nn.UninitializedBuffer)):
         return isinstance(value, nn.UninitializedParameter)
@@ -92,7 +90,7 @@ def left_alone(model: Model, state: State, shuffled: set[str]) -> list[str]:
 
 
 def _as_weight(value: Any, name: str) -> Tensor:
-    if type(value) in _PLAIN and not value.is_nested:
+    if type(value) in PLAIN_TYPES and not value.is_nested:
         return value  # type: ignore[no-any-return]
     is_sharded = isinstance(value, Tensor) and is_dtensor(value)
     tensor: Tensor = value if is_sharded else as_writable_tensor(value, name)
